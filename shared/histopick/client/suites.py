@@ -40,12 +40,16 @@ def locate(api: Api, data: Data) -> DatasetInfo | Path:
     return path
 
 
-def register(api: Api, source: Path, manifest: Manifest) -> DatasetInfo:
-    """Under a name from its path and its contents."""
+def dataset_name(source: Path, manifest: Manifest) -> str:
+    """From its path and its contents."""
     stem = source.name[: limits().max_name_characters // 2]
     stem = "".join(c if c.isprintable() and c != "\\" else "_" for c in stem).strip()
     digest = digest_of(manifest.model_dump(mode="json", exclude_defaults=True))
-    return api.create_dataset(f"{stem}-{digest[:8]}", manifest)
+    return f"{stem}-{digest[:8]}"
+
+
+def register(api: Api, source: Path, manifest: Manifest) -> DatasetInfo:
+    return api.create_dataset(dataset_name(source, manifest), manifest)
 
 
 def training_tiles(api: Api, data: Data, skip_corrupt: bool) -> DatasetInfo:

@@ -1,6 +1,6 @@
 """Everything but the weights that an encoder's output depends on."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -23,6 +23,13 @@ PRESETS: dict[ModelName, tuple[int, int, int]] = {
     "vit_tiny": (64, 4, 1),
     "vit_small": (384, 12, 6),
     "vit_base": (768, 12, 12),
+}
+
+# Every stored checkpoint has these, and its digest covers them. Never add to this.
+_ALWAYS_STORED = {
+    *("width", "depth", "heads", "patch", "grid", "registers", "mlp", "mlp_width", "experts"),
+    *("activation", "layer_scale", "pre_norm", "pooling", "qkv_bias", "norm_eps"),
+    *("position_resize", "mean", "std"),
 }
 
 
@@ -63,6 +70,10 @@ class Architecture(BaseModel):
             mlp_width=4 * width,
             experts=settings.experts,
         )
+
+    def stored(self) -> dict[str, Any]:
+        """A newer field is left out at its default, so that older weights keep their digest."""
+        return self.model_dump(include=_ALWAYS_STORED) | self.model_dump(exclude_defaults=True)
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> "Architecture":

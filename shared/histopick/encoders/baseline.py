@@ -27,4 +27,4 @@ def random_weights(like: str) -> Path:
             weights = Encoder(architecture).state_dict()
         return Checkpoint({"model": Branch("model", architecture, weights, {})})
 
-    return cached_checkpoint(["random", architecture.model_dump()], initialised)
+    return cached_checkpoint(["random", architecture.stored()], initialised)

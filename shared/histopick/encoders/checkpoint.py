@@ -62,7 +62,7 @@ class Checkpoint:
                     storages.add(storage)
         description = {
             "format": FORMAT_VERSION,
-            "branches": {n: b.architecture.model_dump() for n, b in self.branches.items()},
+            "branches": {n: b.architecture.stored() for n, b in self.branches.items()},
         }
         write_tensors(path, tensors, description | ({"origin": self.origin} if self.origin else {}))
 
