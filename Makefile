@@ -75,7 +75,11 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 
 bench: bench-sweep bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
-	bench-training bench-held_out bench-miso bench-selection bench-dashboard bench-claims
+	bench-training bench-held_out bench-miso bench-selection bench-advice bench-dashboard bench-claims
+
+# These read real data from HISTOPICK_TEST_DATA.
+bench-selection: bench-real_curves bench-simulated_runs bench-computed_scores bench-seeds bench-sweep
+	@:
 
 bench-dashboard bench-claims: bench-%: $(INSTALLED) servers
 	$(WITH_SERVERS) $(BIN)/python -m benchmarks.$*

@@ -40,8 +40,8 @@ def compare_decoders(folder: Path) -> None:
     light = seconds(lambda: task.evaluate(task.protocol))
 
     settings = NucleiSettings(paper={"batch": 4})
-    paper = PaperSegmenter(task, Samples(task.dataset, settings, 16), settings.paper)
-    training = paper.training(planning.split(task.dataset.index, settings, 0))
+    paper = PaperSegmenter(task, Samples(task.dataset, settings, 16), settings.paper, 0)
+    training = paper.training(planning.splits(task.dataset.index, settings, 0)[0])
     paper.decoder.train()
     step = min(seconds(lambda n=n: training.loss(n).backward()) for n in range(3))
     print(f"    ({training.steps:,} steps of {step:.3g} s, and {light:.3g} s)")

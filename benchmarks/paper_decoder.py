@@ -24,8 +24,8 @@ with scratch_home() as scratch:
     branch = read_checkpoint(find_one_checkpoint("hf:facebook/dinov2-small").path).branch("student")
     task = replace(task_for(scratch / "task", Path(sys.argv[1], "MoNuSeg")), branch=branch)
     samples = Samples(task.dataset, SHORTENED, branch.architecture.patch)
-    parts = planning.split(task.dataset.index, SHORTENED, task.seed)
-    segmenter = PaperSegmenter(task, samples, SHORTENED.paper)
+    [parts] = planning.splits(task.dataset.index, SHORTENED, task.seed)
+    segmenter = PaperSegmenter(task, samples, SHORTENED.paper, task.seed)
 
     def score() -> float:
         pairs = (samples[item] for item in parts.test)

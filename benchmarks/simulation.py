@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from histopick.schemas.selections import Recommendation
+from histopick.tables.columns import make_columns
+from histopick.tables.table import MetricTable, Stated
+
 EPOCHS = np.arange(1, 57) * 5
 # The peak, what is lost by the end, the noise, and where the peak lies as a share of the run.
 BENCHMARKS = {
@@ -50,3 +54,29 @@ def simulate(seed: int) -> Run:
         level = 1 - np.exp(-time / random.uniform(0.08, 0.3)) + random.normal(0, 0.01, len(time))
         table[name] = start + (end - start) * np.where(has_collapsed, -0.2, level)
     return Run(family, table, np.mean(truths, axis=0))
+
+
+def flat(seed: int, tasks: int, checkpoints: int, noise: float) -> dict[str, np.ndarray]:
+    scores = np.random.default_rng(seed).normal(0.8, noise, (tasks, checkpoints))
+    return {"epoch": EPOCHS[:checkpoints]} | {f"task{n}_f1": row for n, row in enumerate(scores)}
+
+
+def as_table(columns: dict[str, np.ndarray]) -> MetricTable:
+    """Without the time that reading takes."""
+    metrics = {name: column for name, column in columns.items() if name != "epoch"}
+    return MetricTable(columns["epoch"].tolist(), make_columns(metrics, Stated()))
+
+
+def against_the_truth(
+    recommended: Recommendation, epochs: np.ndarray, quality: np.ndarray
+) -> dict[str, float]:
+    own, (low, high) = quality[epochs == recommended.epoch][0], recommended.interval
+    return {
+        "regret": quality.max() - own,
+        "gain": recommended.gain,
+        "true gain": own - quality[-1],
+        "clear": recommended.verdict == "clear",
+        "interval": low - 1e-12 <= own - quality[-1] <= high + 1e-12,
+        "tied": quality[np.isin(epochs, recommended.tied)].max() >= quality.max() - 1e-12,
+        "ties": len(recommended.tied),
+    }

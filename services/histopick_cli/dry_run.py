@@ -14,7 +14,7 @@ from histopick.evaluation import planning
 from histopick.evaluation.methods import METHODS
 from histopick.schemas.datasets import Shard
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.settings import DEFAULT_PRECISION
+from histopick.schemas.settings import DEFAULT_PRECISION, DEFAULT_REPEATS
 from histopick.schemas.suites import HELD_OUT
 from histopick.wording import duration
 from histopick_cli.terminal import print_table, say
@@ -41,7 +41,8 @@ def estimate(draft: SuiteDraft, sweep: Sweep, run: RunInfo | None) -> Estimate:
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
     pool = settings.pool or (run and run.pool) or default_pool(StoreSettings())
     precision = settings.precision or DEFAULT_PRECISION[pool]
-    evaluations = planning.plan(draft.suite, manifests, precision)
+    suite = draft.suite.with_defaults(repeats=(run and run.repeats) or DEFAULT_REPEATS)
+    evaluations = planning.plan(suite, manifests, precision)
     scored = {
         (checkpoint.weights, result.protocol)
         for checkpoint in (api.checkpoints(run.id) if run else ())

@@ -11,6 +11,7 @@ import uvicorn
 
 from histopick.errors import UnavailableError
 from histopick_cli.server import create_app
+from histopick_registry.upkeep import reconcile_due
 from histopick_store.access import Caller
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
@@ -29,6 +30,7 @@ class EmbeddedServer:
         self._store = Store(StoreSettings(home=home, database_url=None, s3_endpoint=None)).open()
         caller = replace(local_caller(self._store), in_process=True)
         self._team = caller.team_id
+        reconcile_due(self._store)  # there is no upkeep here to move the aliases
         self._worker = LocalWorker(self._store)
         self._store.wake = self._worker.wake
         self.clients = 0

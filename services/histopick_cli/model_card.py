@@ -2,25 +2,36 @@
 
 from histopick.errors import counted
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import Pick, PickName, Selection
-from histopick.wording import markdown, markdown_table, number, ranges
+from histopick.schemas.selections import AliasName, Pick, Recommendation, Selection
+from histopick.wording import grounds, markdown, markdown_table, number, ranges, signed
 
 
-def provenance(run: RunInfo, selection: Selection, name: PickName, epoch: int, branch: str) -> str:
-    pick = selection.picks[name]
-    if pick and pick.epoch == epoch:
-        facts, scores = _reasons(selection, name, pick, branch), _gains(selection, pick)
+def provenance(run: RunInfo, selection: Selection, name: AliasName, epoch: int, branch: str) -> str:
+    axis, choice, recommended = selection.axis, selection.choices().get(name), selection.recommended
+    if choice and choice.epoch == epoch:
+        facts = _reasons(selection, name, choice, branch)
+        scores = _gains(selection, choice)
     else:
-        facts = [f"This is the {branch} of an epoch that was asked for by number."]
-        facts += [f"The {name} pick is epoch {pick.epoch}."] if pick else []
+        facts = [f"This is the {branch} of a checkpoint that was asked for by number."]
+        facts += [f"The {name} pick is {axis} {choice.epoch}."] if choice else []
         row, table = selection.table["epoch"].index(epoch), selection.table
         rows = ((c, number(table[c][row])) for c in selection.columns if table[c][row] is not None)
-        scores = markdown_table(["Metric", "This epoch"], rows)
+        scores = markdown_table(["Metric", f"This {axis}"], rows)
+    headline = ""
+    if recommended:
+        which = (
+            "this checkpoint"
+            if recommended.epoch == epoch
+            else f"{axis} {recommended.epoch} instead"
+        )
+        headline = f"**histopick recommends {which}.** "
+        headline += markdown(" ".join(grounds(selection, recommended))) + "\n"
     protocols = (
         (e.name, e.protocol.method, e.dataset, e.protocol.digest[:12]) for e in run.evaluations
     )
     parts = [
-        f"# {markdown(run.name)}, epoch {epoch}\n",
+        f"# {markdown(run.name)}, {axis} {epoch}\n",
+        headline,
         markdown(" ".join(filter(None, facts))) + "\n",
         scores,
         markdown_table(["Evaluation", "Method", "Dataset", "Protocol"], protocols)
@@ -31,31 +42,46 @@ def provenance(run: RunInfo, selection: Selection, name: PickName, epoch: int, b
     return "\n".join(filter(None, parts))
 
 
-def _reasons(selection: Selection, name: PickName, pick: Pick, branch: str) -> list[str]:
-    epochs, sure = selection.table["epoch"], pick.confidence
-    rivals = [epoch for epoch in sure.tied if epoch != pick.epoch] if sure else []
+def _reasons(
+    selection: Selection, name: AliasName, choice: Recommendation | Pick, branch: str
+) -> list[str]:
+    axis, epochs = selection.axis, selection.table["epoch"]
+    sure, rule = None, ""
+    if isinstance(choice, Pick):
+        sure = choice.confidence
+        rule = ", by the paper's dual-metric algorithm"
+        rule += " on smoothed curves" if selection.smooth else ""
+    rivals = [epoch for epoch in sure.tied if epoch != choice.epoch] if sure else []
     return [
-        f"This is the {name} pick among {counted(len(epochs), 'checkpoint')}, by histopick's "
-        f"dual-metric algorithm{' on smoothed curves' if selection.smooth else ''}.",
-        f"It is the {branch} of {pick.file or f'epoch {pick.epoch}'}.",
+        f"This is the {name} pick among {counted(len(epochs), 'checkpoint')}{rule}.",
+        f"It is the {branch} of {choice.file or f'{axis} {choice.epoch}'}.",
         f"The profile was {selection.profile}." if selection.profile else "",
         "The pick was provisional." if selection.provisional else "",
         f"Its chance of being chosen again is {sure.chance:.0%}." if sure else "",
-        f"It cannot be told from epoch {ranges(rivals, epochs, 20)}." if rivals else "",
+        f"It cannot be told from {axis} {ranges(rivals, epochs, 20)}." if rivals else "",
         *selection.notes,
     ]
 
 
-def _gains(selection: Selection, pick: Pick) -> str:
-    epochs, sure = selection.table["epoch"], pick.confidence
-    rows = []
-    for column in [*pick.scores, *selection.held_out()]:
-        own, final = (
-            selection.table[column][epochs.index(e)] for e in (pick.epoch, pick.final_epoch)
+def _gains(selection: Selection, choice: Recommendation | Pick) -> str:
+    if isinstance(choice, Pick):
+        intervals = choice.confidence.gain if choice.confidence else {}
+        title = "Gain, 95% interval"
+        gains = {name: " to ".join(map(signed, ends)) for name, ends in intervals.items()}
+    else:
+        title, gains = "Expected gain", {name: signed(gain) for name, gain in choice.trades.items()}
+    axis, epochs = selection.axis, selection.table["epoch"]
+    shown = [name for name, role in selection.columns.items() if role != "ignored"]
+    rows = [
+        (
+            name,
+            *(
+                number(selection.table[name][epochs.index(e)])
+                for e in (choice.epoch, choice.final_epoch)
+            ),
+            gains.get(name, "-"),
         )
-        interval = (
-            "{:+.4f} to {:+.4f}".format(*sure.gain[column]) if sure and column in sure.gain else "-"
-        )
-        rows.append((column, number(own), number(final), interval))
-    header = ["Metric", "This epoch", f"Epoch {pick.final_epoch}", "Gain, 95% interval"]
+        for name in shown + selection.held_out()
+    ]
+    header = ["Metric", f"This {axis}", f"{axis.capitalize()} {choice.final_epoch}", title]
     return markdown_table(header, rows)

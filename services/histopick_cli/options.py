@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from histopick.schemas.selections import Axis
 from histopick.schemas.teams import Visibility
 from histopick_cli.terminal import TerminalReporter
 
@@ -21,8 +22,13 @@ Classification = Annotated[
     list[str] | None, _columns("--classification", "A classification score.")
 ]
 Segmentation = Annotated[list[str] | None, _columns("--segmentation", "A segmentation score.")]
+Other = Annotated[
+    list[str] | None, _columns("--other", "A benchmark that votes in the recommendation alone.")
+]
+Lower = Annotated[list[str] | None, _columns("--lower", "A score in which lower is better.")]
+RowAxis = Annotated[Axis | None, typer.Option("--axis", help="What a table's rows go by.")]
 Rank = Annotated[list[str] | None, _columns("--rank", "A rank metric.")]
-Ignore = Annotated[list[str] | None, _columns("--ignore", "A column with no vote.")]
+Ignore = Annotated[list[str] | None, _columns("--ignore", "A column or a benchmark with no vote.")]
 GroupRegex = Annotated[
     str | None,
     typer.Option(
@@ -35,7 +41,9 @@ SkipCorrupt = Annotated[
 SlideMpp = Annotated[
     float | None, typer.Option(metavar="X", help="The slides' µm/px, in place of what they state.")
 ]
-Smooth = Annotated[bool, typer.Option("--smooth", help="Pick from denoised curves.")]
+Smooth = Annotated[
+    bool, typer.Option("--smooth", help="Make the paper's picks from denoised curves.")
+]
 SharedWith = Annotated[Visibility, typer.Option("--with", help="Who may read it.")]
 
 

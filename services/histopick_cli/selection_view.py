@@ -1,12 +1,12 @@
-"""A selection for a person to read: the picks, why they won, and what to be wary of."""
+"""A selection for a person to read: the paper's picks, caveats, and last the recommendation."""
 
 import shlex
 from collections import defaultdict
 
 from histopick.errors import counted, some
-from histopick.schemas.selections import Pick, PickName, Selection
+from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
-from histopick.wording import number, ranges
+from histopick.wording import grounds, number, ranges, signed
 from histopick_cli.terminal import print_table, say
 
 MAX_ROWS = 60
@@ -19,10 +19,12 @@ def print_selection(selection: Selection) -> None:
     _print_caveats(selection)
     picks = {name: pick for name, pick in selection.picks.items() if pick}
     if picks and len(selection.table["epoch"]) > 1:
-        _print_candidates(picks)
+        _print_candidates(selection, picks)
         _print_picks(selection, voting)
     elif picks:
-        say(f"\nEvery pick is epoch {selection.table['epoch'][0]}, the only checkpoint.")
+        say(f"\nEvery pick is {selection.axis} {selection.table['epoch'][0]}, the only checkpoint.")
+    if selection.recommended:
+        _print_recommendation(selection, selection.recommended)
     if selection.provisional:
         say("\nProvisional: jobs that could move a pick are still due.", "bold yellow")
 
@@ -40,14 +42,16 @@ def _print_scores(selection: Selection, voting: list[str]) -> None:
         shown = [name for name in selection.columns if name == "loss" or name in voting]
         shown += selection.held_out()
         columns = [map(number, selection.table[name]) for name in shown]
-        print_table(["epoch", *shown], zip(epochs, *columns, strict=True))
+        print_table([selection.axis, *shown], zip(epochs, *columns, strict=True))
         say()
 
 
 def _print_columns(selection: Selection) -> None:
-    for role in ("rank", "classification", "segmentation", "ignored"):
+    for role in ("rank", "classification", "segmentation", "other", "ignored"):
         if names := [name for name, own in selection.columns.items() if own == role]:
             say(f"{'No vote' if role == 'ignored' else role.capitalize()}: {', '.join(names)}")
+    if lower := [name for name, better in selection.directions.items() if better == "lower"]:
+        say(f"Lower is better: {', '.join(lower)}")
 
 
 def _print_caveats(selection: Selection) -> None:
@@ -57,13 +61,14 @@ def _print_caveats(selection: Selection) -> None:
     if epochs_by_cause or selection.warnings:
         say()
     for (picks, reason), epochs in epochs_by_cause.items():
-        say(f"Left out of {picks}: epoch {some(epochs, 10)}: {reason}.", "yellow")
+        say(f"Left out of {picks}: {selection.axis} {some(epochs, 10)}: {reason}.", "yellow")
     for warning in selection.warnings:
         say(f"Warning: {warning}", "yellow")
 
 
-def _print_candidates(picks: dict[PickName, Pick]) -> None:
-    say("\nEach benchmark and rank metric nominate the epoch that is best on both together.")
+def _print_candidates(selection: Selection, picks: dict[PickName, Pick]) -> None:
+    say("\nThe paper's picks", "bold")
+    say(f"Each benchmark and rank metric nominate the {selection.axis} that is best on both.")
     say("The candidate with the largest sum of scaled benchmark scores wins.\n")
     rows = []
     for name, pick in picks.items():
@@ -80,8 +85,8 @@ def _print_candidates(picks: dict[PickName, Pick]) -> None:
 
 
 def _print_picks(selection: Selection, voting: list[str]) -> None:
-    picks = list(selection.picks.values())
-    rows: list[list[object]] = [["epoch", *(pick and pick.epoch for pick in picks)]]
+    picks, axis = list(selection.picks.values()), selection.axis
+    rows: list[list[object]] = [[axis, *(pick and pick.epoch for pick in picks)]]
     if any(pick and pick.file for pick in picks):
         rows.append(["file", *(pick and pick.file for pick in picks)])
     rows += [
@@ -91,13 +96,13 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
     if any(sure := [pick and pick.confidence for pick in picks]):
         rows.append(["chosen again", *(c and f"{c.chance:.0%}" for c in sure)])
         rows.append(
-            ["tied epochs", *(c and ranges(c.tied, selection.table["epoch"]) for c in sure)]
+            [f"tied {axis}s", *(c and ranges(c.tied, selection.table["epoch"]) for c in sure)]
         )
     say()
     print_table(["", *selection.picks], rows)
     finals = sorted({pick.final_epoch for pick in picks if pick})
     last = "final" if finals == selection.table["epoch"][-1:] else "last scored"
-    say(f"\nIn brackets: the gain over the {last} checkpoint (epoch {some(finals, 3, ' or ')}).")
+    say(f"\nIn brackets: the gain over the {last} checkpoint ({axis} {some(finals, 3, ' or ')}).")
     if (
         (best := selection.picks["all_round"])
         and best.confidence
@@ -107,19 +112,35 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
             f"{c} {low:+.3f} to {high:+.3f}" for c, (low, high) in best.confidence.gain.items()
         )
         say(f"The all_round gains, with 95% confidence: {'; '.join(intervals)}.")
-    say(" ".join(selection.notes))
-    verdict = "Stop training" if selection.advice.stop else "No advice to stop training"
-    say(f"{verdict}: {selection.advice.reason}.")
     for name, pick in selection.picks.items():
         if pick is None and name != "all_round" and name not in selection.columns.values():
             say(f"There is no {name} pick, since there is no {name} benchmark.")
-    if best and all(len({*selection.table[c]} - {None}) == 1 for c in best.gain):
-        say("No benchmark tells the checkpoints apart. Add a harder one.", "bold yellow")
-    elif best:
-        say(f"Use epoch {best.epoch}{f' ({best.file})' if best.file else ''}.", "bold green")
-        if best.weights and not best.file:
-            command = shlex.join(["histopick", "export", str(selection.run), "-o", "DIR"])
-            say(f"To get its weights: {command}{' --smooth' if selection.smooth else ''}")
+
+
+def _print_recommendation(selection: Selection, recommended: Recommendation) -> None:
+    if len(selection.table["epoch"]) > 1:
+        say(f"\n{' '.join(selection.notes)}")
+        verdict = "Stop training" if selection.advice.stop else "No advice to stop training"
+        say(f"{verdict}: {selection.advice.reason}.")
+    file = f" ({recommended.file})" if recommended.file else ""
+    say(f"\nUse {selection.axis} {recommended.epoch}{file}.", "bold green")
+    for sentence in grounds(selection, recommended):
+        say(sentence)
+    if recommended.verdict != "keep_final":
+        trades = (f"{name} {signed(gain)}" for name, gain in recommended.trades.items())
+        say(f"Expected gains: {', '.join(trades)}.")
+        epochs = selection.table["epoch"]
+        held_out = [
+            f"{name} {signed(own - final)}"
+            for name in selection.held_out()
+            if (own := selection.table[name][epochs.index(recommended.epoch)]) is not None
+            and (final := selection.table[name][epochs.index(recommended.final_epoch)]) is not None
+        ]
+        if held_out:
+            say(f"Measured change on tasks that had no vote: {', '.join(held_out)}.")
+    if recommended.weights and not recommended.file:
+        words = ["histopick", "export", str(selection.run), "--pick", "recommended", "-o", "DIR"]
+        say(f"To get its weights: {shlex.join(words)}")
 
 
 def _cell(selection: Selection, pick: Pick, column: str) -> str | None:

@@ -43,6 +43,7 @@ def watch(
 
 def _status(run: RunInfo) -> str:
     facts = [counted(run.checkpoints, "checkpoint"), f"{counted(run.jobs_left, 'job')} left"]
-    facts += [f"{name} is epoch {epoch}" for name, epoch in sorted(run.picks.items())]
+    aliases = [("recommended", run.recommended), *sorted(run.picks.items())]
+    facts += [f"{name} is {run.axis} {epoch}" for name, epoch in aliases if epoch is not None]
     stop = f" You can stop training: {run.advice.reason}." if run.advice and run.advice.stop else ""
     return f"{', '.join(facts)}.{stop}"

@@ -7,7 +7,7 @@ from sqlalchemy import delete, exists, select
 from histopick.errors import ConflictError, InputError, some
 from histopick.evaluation import planning
 from histopick.schemas.datasets import Index, Manifest
-from histopick.schemas.settings import DEFAULT_PRECISION
+from histopick.schemas.settings import DEFAULT_PRECISION, DEFAULT_REPEATS
 from histopick.schemas.suites import Suite
 from histopick_registry.sending import read_index
 from histopick_store.access import Scope
@@ -26,7 +26,9 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
     def index_of(name: str) -> Index:
         return read_index(scope, datasets[name].team_id, manifests[name].index)
 
-    run.warnings = planning.review(suite, manifests, index_of)
+    run.repeats = run.repeats or DEFAULT_REPEATS
+    settled = suite.with_defaults(repeats=run.repeats)
+    run.warnings = planning.review(settled, manifests, index_of)
     if run.training and suite.tiles:
         trained_on = Manifest.model_validate(run.training.dataset.manifest).training_shards
         if planning.overlap(trained_on, manifests[suite.tiles].shards):
@@ -45,7 +47,7 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
 
     run.evaluations.clear()
     db.flush()
-    for planned in planning.plan(suite, manifests, run.precision):
+    for planned in planning.plan(settled, manifests, run.precision):
         digest, spec = planned.protocol.digest, planned.protocol.model_dump(mode="json")
         db.execute(insert(db, Protocol).values(digest=digest, spec=spec).on_conflict_do_nothing())
         run.evaluations.append(

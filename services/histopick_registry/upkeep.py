@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 from sqlalchemy import select
 
@@ -36,7 +37,12 @@ def catch_up(store: Store) -> None:
     with store.transaction() as db:
         forget_dead_workers(db)
         runs = ledger.requeue_expired(db, store.settings)
-        runs.update(db.scalars(select(Run.id).where(Run.reconcile_at <= now(db))))
+    reconcile_due(store, runs)
+
+
+def reconcile_due(store: Store, also: Iterable[int] = ()) -> None:
+    with store.transaction() as db:
+        runs = {*also, *db.scalars(select(Run.id).where(Run.reconcile_at <= now(db)))}
     for run_id in runs:
         with store.transaction() as db:
             if run := db.get(Run, run_id, with_for_update={"key_share": True}):

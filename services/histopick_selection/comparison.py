@@ -9,9 +9,10 @@ import numpy as np
 from histopick.errors import some
 from histopick.files import digest_of
 from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Estimate
+from histopick.schemas.selections import BENCHMARK_ROLES
 from histopick.schemas.suites import HELD_OUT
-from histopick.selection.picks import make_selection
-from histopick.tables.table import MetricTable
+from histopick.selection.selecting import make_selection
+from histopick.tables.table import Column, MetricTable
 from histopick_store.access import Scope
 from histopick_store.models import Run
 from histopick_store.reconcile import is_provisional
@@ -23,7 +24,7 @@ OF_THE_MODEL = ("branch", "encoder")
 
 class _Column(NamedTuple):
     name: str
-    in_table: str
+    in_table: Column
     yardstick: dict[str, Any] | None  # None for what the user reported
 
     @property
@@ -54,10 +55,10 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
     for run, table in tables.items():
         for pick, epoch in _epochs(table):
             row = table.epochs.index(epoch)
-            cells = {heading(c): _estimate(table, c.in_table, row) for c in columns[run]}
+            cells = {heading(c): _estimate(c.in_table, row) for c in columns[run]}
             scores = {name: estimate for name, estimate in cells.items() if estimate}
             name = run.name if run.team_id == scope.team_id else f"{run.team.name}/{run.name}"
-            rows.append(ComparedRow(run=name, pick=pick, epoch=epoch, scores=scores))
+            rows.append(ComparedRow(run=name, pick=pick, epoch=epoch, axis=run.axis, scores=scores))
     ordered = sorted(kinds, key=lambda name: name.startswith(HELD_OUT))
     if reported := [name for name in ordered if any(not c.yardstick for c in kinds[name].values())]:
         warnings.append(
@@ -65,7 +66,12 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
         )
     return Comparison(
         columns=[
-            ComparedColumn(name=heading(c), held_out=name.startswith(HELD_OUT), protocol=c.protocol)
+            ComparedColumn(
+                name=heading(c),
+                held_out=name.startswith(HELD_OUT),
+                direction=c.in_table.direction,
+                protocol=c.protocol,
+            )
             for name in ordered
             for c in kinds[name].values()
         ],
@@ -81,31 +87,30 @@ def _columns(run: Run, table: MetricTable) -> Iterator[_Column]:
             spec = evaluation.protocol.spec
             yield _Column(
                 f"{evaluation.name}_{method.score}",
-                method.metric_names(evaluation.name, evaluation.votes)[method.score],
+                table.columns[method.metric_names(evaluation.name, evaluation.votes)[method.score]],
                 {key: value for key, value in spec.items() if key not in OF_THE_MODEL},
             )
     computed = computed_names(run)
     for name, role in table.roles().items():
-        is_score = role in ("classification", "segmentation") or name.startswith(HELD_OUT)
+        is_score = role in BENCHMARK_ROLES or name.startswith(HELD_OUT)
         if is_score and name not in computed:
-            yield _Column(name, name, None)
+            yield _Column(name, table.columns[name], None)
 
 
 def _epochs(table: MetricTable) -> list[tuple[str, int]]:
     if len(table.epochs) < 2:
         return [("reference", epoch) for epoch in table.epochs]
-    picks: list[tuple[str, int]] = [
-        (name, pick.epoch) for name, pick in make_selection(table).picks.items() if pick
-    ]
+    choices = make_selection(table, assess=False).choices().items()
+    picks: list[tuple[str, int]] = [(name, choice.epoch) for name, choice in choices]
     return [*picks, ("final", max(table.weights or table.epochs))]
 
 
-def _estimate(table: MetricTable, column: str, row: int) -> Estimate | None:
-    if not np.isfinite(value := table.columns[column][row]):
+def _estimate(column: Column, row: int) -> Estimate | None:
+    if not np.isfinite(value := column.values[row]):
         return None
-    if column not in table.resampled or np.isnan(table.resampled[column][:, row]).all():
+    if column.resampled is None or np.isnan(column.resampled[:, row]).all():
         return Estimate(value=value)
-    low, high = np.nanpercentile(table.resampled[column][:, row], [2.5, 97.5])
+    low, high = np.nanpercentile(column.resampled[:, row], [2.5, 97.5])
     return Estimate(value=value, low=low, high=high)
 
 

@@ -9,7 +9,7 @@ from histopick.errors import NotFoundError
 from histopick.schemas.common import Id
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.selections import Selection, SelectionRequest
-from histopick.selection.picks import required
+from histopick.selection.selecting import required
 from histopick_selection.comparison import compare
 from histopick_store import models
 from histopick_store.models import Run
@@ -39,7 +39,7 @@ def create_selection(caller: Authenticated, body: SelectionRequest) -> Selection
 def get_comparison(
     caller: Authenticated, run: Annotated[list[Id], Query(min_length=1, max_length=100)]
 ) -> Comparison:
-    """Each run's picks and final checkpoint, on every benchmark and held-out task."""
+    """Each run's recommendation, picks and final checkpoint, on benchmarks and held-out tasks."""
     with caller.transaction() as scope:
         return compare(scope, [scope.get(Run, run_id) for run_id in dict.fromkeys(run)])
 

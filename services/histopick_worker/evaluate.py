@@ -14,7 +14,8 @@ from histopick.benchmarks.slide import embed_slide
 from histopick.datasets.packed import PackedDataset
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.errors import HistopickError
-from histopick.evaluation.task import Outcome, Task
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.files import digest_of
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.suites import Protocol
@@ -103,7 +104,8 @@ def _save(
         "weights": weights,
         "protocol_digest": protocol,
         "scores": {k: float(v) if math.isfinite(v) else None for k, v in outcome.scores.items()},
-        "resampled": [round(v, 6) if math.isfinite(v) else None for v in outcome.resampled],
+        "resampled": _as_json(outcome.resampled),
+        "repeated": _as_json(outcome.repeated),
         "variant": outcome.variant,
         "details": outcome.details,
         "warnings": outcome.warnings,
@@ -112,3 +114,7 @@ def _save(
     with attempt.transaction() as (db, job):
         db.execute(insert(db, models.Result).values(result).on_conflict_do_nothing())
         ledger.write_log(db, job, summary)
+
+
+def _as_json(scores: list[float]) -> list[float | None]:
+    return [round(score, 6) if math.isfinite(score) else None for score in scores]

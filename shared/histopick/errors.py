@@ -88,5 +88,13 @@ def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     return separator.join(texts[:most]) + rest
 
 
+def listed(items: Iterable[object], most: int = 5) -> str:
+    """The same, with `and` before the last."""
+    *first, last = [str(item) for item in items] or [""]
+    if len(first) >= most:
+        return some([*first, last], most)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -6,6 +6,7 @@ from datetime import timedelta
 from itertools import groupby
 
 from histopick.errors import some
+from histopick.schemas.selections import Recommendation, Selection
 
 
 def number(value: float | None) -> str:
@@ -38,3 +39,28 @@ def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -
 
 def pick_title(name: str) -> str:
     return name.replace("_", "-").capitalize()
+
+
+def signed(gain: float) -> str:
+    return f"{gain:+.4f}" if abs(gain) >= 5e-5 or not gain else f"{gain:+.1e}"
+
+
+def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
+    """How much a recommendation gains, how surely, why, and what ties with it."""
+    axis, (low, high) = selection.axis, recommended.interval
+    gain = (
+        f"over {axis} {recommended.final_epoch}: {signed(recommended.gain)} in mean score, "
+        f"with a 90% interval of {signed(low)} to {signed(high)}."
+    )
+    is_last = recommended.epoch == selection.table["epoch"][-1]
+    verdicts = {
+        "clear": f"A clear gain {gain}",
+        "likely": f"A likely gain, though not a proven one, {gain}",
+        "keep_final": f"Keep the last {'' if is_last else 'scored '}checkpoint.",
+    }
+    sentences = [f"{verdicts[recommended.verdict]} {recommended.reason}"]
+    if rivals := [epoch for epoch in recommended.tied if epoch != recommended.epoch]:
+        sentences.append(
+            f"The best may also be {axis} {ranges(rivals, selection.table['epoch'], 8)}."
+        )
+    return sentences + ([recommended.versus_paper] if recommended.versus_paper else [])

@@ -1,15 +1,16 @@
-"""The names that follow a run's picks."""
+"""The names that follow a run's recommendation and picks."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
+from typing import get_args
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from histopick.schemas.selections import Pick, PickName
+from histopick.schemas.selections import AliasName, Selection
 from histopick_store.models import Alias, Run
 
 
-def current_aliases(db: Session, run: Run) -> dict[PickName, Alias]:
+def current_aliases(db: Session, run: Run) -> dict[AliasName, Alias]:
     return {alias.name: alias for alias in aliases_of(db, [run.id])}
 
 
@@ -20,9 +21,10 @@ def aliases_of(db: Session, runs: Collection[int]) -> Iterable[Alias]:
     return db.scalars(select(Alias).where(Alias.id.in_(latest), Alias.epoch.is_not(None)))
 
 
-def move_aliases(db: Session, run: Run, picks: Mapping[PickName, Pick | None]) -> None:
+def move_aliases(db: Session, run: Run, selection: Selection) -> None:
     current = {name: (a.epoch, a.weights) for name, a in current_aliases(db, run).items()}
-    for name, pick in picks.items():
-        epoch, weights = (pick.epoch, pick.weights) if pick else (None, None)
+    chosen = {name: (c.epoch, c.weights) for name, c in selection.choices().items()}
+    for name in get_args(AliasName):
+        epoch, weights = chosen.get(name, (None, None))
         if current.get(name, (None, None)) != (epoch, weights):
             db.add(Alias(run_id=run.id, name=name, epoch=epoch, weights=weights))

@@ -22,7 +22,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from histopick.schemas.jobs import JobKind, JobState
-from histopick.schemas.selections import PickName, Role
+from histopick.schemas.selections import AliasName, Axis, Direction, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import HELD_OUT
 from histopick.schemas.teams import TokenRole, Visibility
@@ -136,6 +136,8 @@ class Run(Base):
     # Settled with the first suite, so that mixed workers cannot produce mixed protocols.
     pool: Mapped[Pool | None] = mapped_column(String(16))
     precision: Mapped[Precision | None] = mapped_column(String(16))
+    repeats: Mapped[int | None]  # where its config states none; kept when our default changes
+    axis: Mapped[Axis] = mapped_column(String(16), server_default="epoch")  # what `epoch` counts
     warnings: Mapped[list[str]] = mapped_column(default=list)
     advice: Mapped[dict[str, Any] | None]  # as of when no score was last due
     expects_more: Mapped[bool] = mapped_column(default=False)  # epochs, from a sweep under way
@@ -195,7 +197,7 @@ class Alias(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     run_id: Mapped[int] = _owned_by("runs.id", index=True)
-    name: Mapped[PickName] = mapped_column(String(16))
+    name: Mapped[AliasName] = mapped_column(String(16))
     epoch: Mapped[int | None] = mapped_column(BigInteger)  # None once there is no such pick
     weights: Mapped[str | None]
     created_at: Mapped[datetime] = _now()
@@ -240,6 +242,7 @@ class Result(Base):
     protocol_digest: Mapped[str] = mapped_column(ForeignKey("protocols.digest"), primary_key=True)
     scores: Mapped[dict[str, Any]]
     resampled: Mapped[list[float | None]] = mapped_column(JSON, deferred=True)
+    repeated: Mapped[list[float | None]] = mapped_column(JSON, server_default="[]", deferred=True)
     variant: Mapped[str]
     details: Mapped[dict[str, Any]]
     warnings: Mapped[list[str]]
@@ -257,6 +260,7 @@ class Metric(Base):
     run_id: Mapped[int] = _owned_by("runs.id")
     name: Mapped[str]
     role: Mapped[Role | None] = mapped_column(String(16))  # None: as the name suggests
+    direction: Mapped[Direction | None] = mapped_column(String(16))  # likewise
 
 
 class Score(Base):

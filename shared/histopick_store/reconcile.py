@@ -4,10 +4,8 @@ from sqlalchemy import Select, exists, func, select
 from sqlalchemy.orm import Session
 
 from histopick.schemas.jobs import ACTIVE_STATES
-from histopick.selection.advice import advise
 from histopick.selection.budget import next_round
-from histopick.selection.contest import contests
-from histopick.selection.picks import make_selection
+from histopick.selection.selecting import make_selection
 from histopick.tables.table import MetricTable
 from histopick_store.aliases import current_aliases, move_aliases
 from histopick_store.models import Checkpoint, Job, Run
@@ -23,9 +21,9 @@ def reconcile(db: Session, run: Run, only: Checkpoint | None = None) -> None:
         _queue_votes(db, run, None)
         is_settled = not is_provisional(db, run)
     if is_settled:
-        table = run_table(db, run)
-        move_aliases(db, run, make_selection(table).picks)
-        run.advice = advise(list(contests(table))).model_dump()
+        selection = make_selection(run_table(db, run, resampled=True), assess=False)
+        move_aliases(db, run, selection)
+        run.advice = selection.advice.model_dump()
     # While we train, every saved epoch would be the final one for a while.
     _queue_held_out(db, run, is_settled and (run.training is None or run.training.finished))
 

@@ -1,6 +1,6 @@
 """Record what users report: an epoch at a time, or a whole table."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import PurePosixPath
 
@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from histopick.errors import ConflictError, InputError, some
 from histopick.schemas.runs import CheckpointUpdate, MetricImport
-from histopick.schemas.selections import Role
+from histopick.schemas.selections import Direction, Role
 from histopick_store.blobs.catalogue import require
 from histopick_store.database import insert, now
 from histopick_store.models import Checkpoint, Metric, Run, Score
@@ -31,7 +31,7 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
     elif update.weights and checkpoint.weights not in (None, update.weights):
         if not update.replace:
             raise ConflictError(
-                f"Run {run.name} already has other weights for epoch {epoch} "
+                f"Run {run.name} already has other weights for {run.axis} {epoch} "
                 f"({checkpoint.file or checkpoint.weights}). If training was restarted, drop the "
                 "old epochs with `histopick run rewind`, or set `replace`; "
                 "if this is another run, give it another name."
@@ -49,7 +49,7 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
         checkpoint.pruned = False
     db.flush()
     columns = {name: [value] for name, value in update.metrics.items()}
-    _write_scores(db, run, [checkpoint], columns, update.roles, clear_gaps=True)
+    _write_scores(db, run, [checkpoint], columns, update.roles, {}, clear_gaps=True)
     if checkpoint.weights:
         run.expects_more = update.more_follow
         run.reconcile_at = now(db) + PATIENCE_FOR_MORE if update.more_follow else run.reconcile_at
@@ -59,10 +59,16 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
     return checkpoint
 
 
-def record_table(db: Session, run: Run, table: MetricImport) -> int:
-    """Gives the number of checkpoints that got values."""
+def record_table(db: Session, run: Run, table: MetricImport) -> tuple[int, list[str]]:
+    """Gives the number of checkpoints that got values, and warnings."""
     known = {c.epoch: c for c in db.scalars(select(Checkpoint).filter_by(run_id=run.id))}
-    if not any(checkpoint.weights for checkpoint in known.values()):
+    has_weights, warnings = any(checkpoint.weights for checkpoint in known.values()), []
+    if not known:
+        run.axis = table.axis or run.axis
+    elif table.axis not in (None, run.axis) and not (has_weights and table.files):
+        table, warning = _on_the_runs_axis(run, known.values(), table)
+        warnings.append(warning)
+    if not has_weights:
         if table.epochs is None:
             raise InputError(
                 f"Run {run.name} has no checkpoint files to join the table on. Add an epoch column."
@@ -82,9 +88,23 @@ def record_table(db: Session, run: Run, table: MetricImport) -> int:
         rows = _joined_on_epoch(run, known, table.epochs or [])
     if len({checkpoint.id for checkpoint in rows}) < len(rows):
         raise InputError("Several rows are about the same checkpoint. Keep one of them.")
-    _write_scores(db, run, rows, table.columns, table.roles, clear_gaps=False)
+    _write_scores(db, run, rows, table.columns, table.roles, table.directions, clear_gaps=False)
     reconcile(db, run)
-    return len(rows)
+    return len(rows), warnings
+
+
+def _on_the_runs_axis(
+    run: Run, checkpoints: Iterable[Checkpoint], table: MetricImport
+) -> tuple[MetricImport, str]:
+    differ = f"The table goes by {table.axis}, and run {run.name} by {run.axis}."
+    epoch_at = {c.step: c.epoch for c in checkpoints if c.step is not None}
+    matched = [step in epoch_at for step in table.epochs or ()]
+    if table.axis != "step" or not any(matched) or not (all(matched) or table.skip_unmatched):
+        return table, f"{differ} Rows were joined where the numbers are equal."
+    table = table.only_rows(matched)
+    epochs = [epoch_at[step] for step in table.epochs or ()]
+    joined = table.model_copy(update={"epochs": epochs})
+    return joined, f"{differ} Rows were joined on the step that each checkpoint was recorded with."
 
 
 def _without_unmatched(table: MetricImport, matched: list[bool]) -> MetricImport:
@@ -112,7 +132,7 @@ def _joined_on_epoch(
                 "A log of DINO's also needs --epoch-offset 1."
             )
         raise InputError(
-            f"Run {run.name} has no checkpoint at epoch {some(unknown)}; "
+            f"Run {run.name} has no checkpoint at {run.axis} {some(unknown)}; "
             f"it has {some(sorted(known))}. {' '.join(remedies)}"
         )
     return [known[epoch] for epoch in epochs]
@@ -153,6 +173,7 @@ def _write_scores(
     checkpoints: Sequence[Checkpoint],
     columns: Mapping[str, Sequence[float | None]],
     roles: Mapping[str, Role],
+    directions: Mapping[str, Direction],
     *,
     clear_gaps: bool,
 ) -> None:
@@ -162,6 +183,8 @@ def _write_scores(
     if not (columns or roles):
         return
     metrics = _metric_ids(db, run, columns, roles)
+    for name in directions.keys() & columns.keys():
+        db.get_one(Metric, metrics[name]).direction = directions[name]
     scores = []
     for name, values in columns.items():
         for checkpoint, value in zip(checkpoints, values, strict=True):

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session, undefer
 
+from histopick.arrays import Array
+from histopick.errors import InputError
 from histopick.evaluation.methods import METHODS, Method
-from histopick.scores.bootstrap import RESAMPLES
+from histopick.schemas.selections import TableOptions
 from histopick.tables import names
+from histopick.tables.columns import make_columns, with_options
 from histopick.tables.table import MetricTable
 from histopick_store.models import Checkpoint, Evaluation, Job, Metric, Result, Run, Score
 from histopick_store.specs import EvaluateSpec
@@ -26,7 +30,9 @@ def results_of(
         Result.weights.in_(weights),
         Result.protocol_digest.in_(protocols),
     )
-    query = query.options(undefer(Result.resampled)) if resampled else query
+    query = (
+        query.options(undefer(Result.resampled), undefer(Result.repeated)) if resampled else query
+    )
     return {(result.weights, result.protocol_digest): result for result in db.scalars(query)}
 
 
@@ -48,7 +54,11 @@ def colliding(run: Run, reported: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(reported) if names.key(name) in taken]
 
 
-def run_table(db: Session, run: Run, *, resampled: bool = False) -> MetricTable:
+def run_table(
+    db: Session, run: Run, options: TableOptions | None = None, *, resampled: bool = False
+) -> MetricTable:
+    if options and options.axis not in (None, run.axis):
+        raise InputError(f"Run {run.name} was recorded by {run.axis}, so it has no other axis.")
     columns = (
         Checkpoint.id,
         Checkpoint.epoch,
@@ -63,47 +73,68 @@ def run_table(db: Session, run: Run, *, resampled: bool = False) -> MetricTable:
     table = MetricTable(
         epochs=list(epochs),
         columns={},
+        axis=run.axis,
         files={epoch: file for epoch, file in zip(epochs, files, strict=True) if file},
         weights={epoch: digest for epoch, digest in zip(epochs, weights, strict=True) if digest},
         warnings=list(run.warnings),
     )
+    values: dict[str, Array] = {}
     if any(loss is not None for loss in losses):
-        table.columns["loss"] = np.array(losses, float)
-    if run.evaluations:
-        unasked = {
-            row.epoch: "(outside the budget)" for row in rows if run.budget and not row.in_budget
-        }
-        unasked |= {row.epoch: "(pruned)" for row in rows if row.pruned}
-        unasked |= {row.epoch: "(no weights)" for row in rows if not row.weights}
-        _add_computed(db, run, table, unasked, resampled)
-    _add_reported(db, run, table, {row_id: position for position, row_id in enumerate(ids)})
+        values["loss"] = np.array(losses, float)
+    unasked = {
+        row.epoch: "(outside the budget)" for row in rows if run.budget and not row.in_budget
+    }
+    unasked |= {row.epoch: "(pruned)" for row in rows if row.pruned}
+    unasked |= {row.epoch: "(no weights)" for row in rows if not row.weights}
+    results = _add_computed(db, run, table, values, unasked, resampled) if run.evaluations else {}
+    _add_reported(db, run, table, values, {row_id: place for place, row_id in enumerate(ids)})
+
+    table.stated = with_options(table.stated, options, values) if options else table.stated
+    table.columns = make_columns(values, table.stated)
+    for name, found in results.items() if resampled else ():
+        table.columns[name] = replace(
+            table.columns[name],
+            resampled=_stacked([result.resampled if result else [] for result in found]),
+            repeated=_stacked([result.repeated if result else [] for result in found]),
+        )
     table.warnings = list(dict.fromkeys(table.warnings))
     return table
 
 
 def _add_computed(
-    db: Session, run: Run, table: MetricTable, unasked: dict[int, str], resampled: bool
-) -> None:
-    """`unasked` says why some epochs are not due to be scored."""
+    db: Session,
+    run: Run,
+    table: MetricTable,
+    values: dict[str, Array],
+    unasked: dict[int, str],
+    resampled: bool,
+) -> dict[str, list[Result | None]]:
+    """Gives the results behind each main score. `unasked` says why some epochs have none due."""
     results, causes = results_of(db, run, resampled=resampled), _causes_of_gaps(db, run)
-    extras = {}
+    extras, behind = {}, {}
     for evaluation in run.evaluations:
         method, protocol = method_of(evaluation), evaluation.protocol_digest
         found = [results.get((table.weights.get(e, ""), protocol)) for e in table.epochs]
         for score, name in method.metric_names(evaluation.name, evaluation.votes).items():
             column = np.array([result and result.scores.get(score) for result in found], float)
-            if resampled and score == method.score and any(r and r.resampled for r in found):
-                rows = [(result and result.resampled) or [None] * RESAMPLES for result in found]
-                table.resampled[name] = np.array(rows, float).T
+            if score == method.score:
+                behind[name] = found
             if score != method.score or not evaluation.votes:
-                extras[name], table.stated_roles[name] = column, "ignored"
+                extras[name], table.stated.roles[name] = column, "ignored"
                 continue
-            table.columns[name], table.stated_roles[name] = column, method.role
+            values[name], table.stated.roles[name] = column, method.role
             for epoch, result in zip(table.epochs, found, strict=True):
                 cause = causes.get((epoch, protocol)) or unasked.get(epoch)
                 table.gaps[epoch, name] = "(not finite)" if result else cause or "yet"
         table.warnings += _result_warnings(evaluation.name, filter(None, found))
-    table.columns |= extras
+    values |= extras
+    return behind
+
+
+def _stacked(draws: list[list[float | None]]) -> Array | None:
+    """(draws, rows), if any row has more than one."""
+    count = max(map(len, draws), default=0)
+    return np.array([each or [None] * count for each in draws], float).T if count > 1 else None
 
 
 def _causes_of_gaps(db: Session, run: Run) -> dict[tuple[int, str], str]:
@@ -129,7 +160,9 @@ def _result_warnings(name: str, results: Iterable[Result]) -> list[str]:
     return warnings
 
 
-def _add_reported(db: Session, run: Run, table: MetricTable, positions: dict[int, int]) -> None:
+def _add_reported(
+    db: Session, run: Run, table: MetricTable, columns: dict[str, Array], positions: dict[int, int]
+) -> None:
     metrics = db.scalars(select(Metric).filter_by(run_id=run.id).order_by(Metric.id)).all()
     values = {metric.id: [math.nan] * len(positions) for metric in metrics}
     scores = select(Score.metric_id, Score.checkpoint_id, Score.value).where(
@@ -140,6 +173,8 @@ def _add_reported(db: Session, run: Run, table: MetricTable, positions: dict[int
             values[metric_id][positions[checkpoint_id]] = value
     for metric in metrics:
         if not np.isnan(column := np.array(values[metric.id])).all():
-            table.columns[metric.name] = column
+            columns[metric.name] = column
             if metric.role:
-                table.stated_roles[metric.name] = metric.role
+                table.stated.roles[metric.name] = metric.role
+            if metric.direction:
+                table.stated.directions[metric.name] = metric.direction

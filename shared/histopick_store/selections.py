@@ -7,10 +7,9 @@ from sqlalchemy.orm import Session
 
 from histopick.errors import ConflictError, some
 from histopick.schemas.runs import Prunable
-from histopick.schemas.selections import Advice, RoleOptions, Selection
+from histopick.schemas.selections import Advice, Selection, TableOptions
 from histopick.selection.advice import WHILE_PROVISIONAL
-from histopick.selection.picks import assessed_selection, required
-from histopick.tables.roles import stated_roles
+from histopick.selection.selecting import make_selection, required
 from histopick_store.aliases import current_aliases
 from histopick_store.models import Blob, Checkpoint, Job, Run
 from histopick_store.reconcile import is_provisional, with_weights
@@ -18,13 +17,11 @@ from histopick_store.results import run_table
 
 
 def selection_of(
-    db: Session, run: Run, options: RoleOptions | None = None, *, smooth: bool = False
+    db: Session, run: Run, options: TableOptions | None = None, *, smooth: bool = False
 ) -> Selection:
     # Read before the scores: a job that ends in between must not make old picks look final.
     provisional = is_provisional(db, run)
-    table = run_table(db, run, resampled=True)
-    table.stated_roles |= stated_roles(options or RoleOptions(), table.columns)
-    selection = assessed_selection(table, smooth=smooth)
+    selection = make_selection(run_table(db, run, options, resampled=True), smooth=smooth)
     selection.run, selection.provisional = run.name, provisional
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
@@ -33,12 +30,13 @@ def selection_of(
 
 
 def _caveats(db: Session, run: Run, selection: Selection) -> Iterator[str]:
-    picks = [pick for pick in selection.picks.values() if pick]
+    chosen = [choice.epoch for choice in selection.choices().values()]
     pruned = select(Checkpoint.epoch).filter_by(run_id=run.id, pruned=True)
-    for epoch in db.scalars(pruned.where(Checkpoint.epoch.in_([pick.epoch for pick in picks]))):
-        yield f"The weights of epoch {epoch} were pruned, so use your own file of it."
-    if run.budget and picks and picks[0].final_epoch != selection.table["epoch"][-1]:
-        yield f"The budget did not reach the epochs after {picks[0].final_epoch}. Raise it."
+    for epoch in db.scalars(pruned.where(Checkpoint.epoch.in_(chosen))):
+        yield f"The weights of {run.axis} {epoch} were pruned, so use your own file of it."
+    final = selection.recommended and selection.recommended.final_epoch
+    if run.budget and final not in (None, selection.table["epoch"][-1]):
+        yield f"The budget did not reach the {run.axis}s after {final}. Raise it."
 
 
 def latest_advice(run: Run, provisional: bool) -> Advice | None:
@@ -60,12 +58,11 @@ def prunable(db: Session, run: Run) -> Prunable:
     for name, pick in picks:
         rivals = pick.confidence.tied if pick.confidence else list(stored)
         kept |= dict.fromkeys(rivals, f"cannot be told from the {name} pick")
-    kept |= {
-        alias.epoch or 0: f"is the {name} pick" for name, alias in current_aliases(db, run).items()
-    }
-    kept |= {
-        pick.epoch: f"is the {name} pick" for name, pick in reversed(plain.picks.items()) if pick
-    }
+    if recommended := plain.recommended:
+        kept |= dict.fromkeys(recommended.tied, "cannot be told from the recommended one")
+    chosen = [(name, alias.epoch or 0) for name, alias in current_aliases(db, run).items()]
+    chosen += [(name, choice.epoch) for name, choice in reversed(plain.choices().items())]
+    kept |= {epoch: f"is the {name} pick" for name, epoch in chosen}
 
     epochs = [epoch for epoch in stored if epoch not in kept]
     elsewhere = (
@@ -83,7 +80,9 @@ def prunable(db: Session, run: Run) -> Prunable:
 
 def prune(db: Session, run: Run, epochs: list[int]) -> list[str]:
     """The caller holds the run's lock. Gives the digests of the weights that the run lets go of."""
-    if needed := [f"epoch {e} {why}" for e, why in prunable(db, run).kept.items() if e in epochs]:
+    if needed := [
+        f"{run.axis} {e} {why}" for e, why in prunable(db, run).kept.items() if e in epochs
+    ]:
         raise ConflictError(f"Nothing was pruned, since {some(needed)} by now.")
     checkpoints = db.scalars(with_weights(run).where(Checkpoint.epoch.in_(epochs))).all()
     for checkpoint in checkpoints:

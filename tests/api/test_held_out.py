@@ -75,12 +75,13 @@ def test_a_comparison_keeps_protocols_apart(lab, run):
         ["For teacher the teacher was scored, and elsewhere the student."],
     )
     assert [row["pick"] for row in alike["rows"]] == [
+        "recommended",
         "all_round",
         "classification",
         "final",
         "reference",
     ]
-    score = alike["rows"][2]["scores"]["crc_f1"]
+    score = alike["rows"][3]["scores"]["crc_f1"]
     assert score["low"] < score["value"] == lab.metrics(run)["crc_f1"][1] <= score["high"]
 
     mixed = lab.call("GET", "/comparison?run=1&run=3")

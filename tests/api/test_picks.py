@@ -78,7 +78,7 @@ def test_pruning_frees_only_what_nothing_needs_and_keeps_every_score(lab, peaked
         json={"weights": lab.put(b"weights 02")},
     )
     plan = lab.call("GET", f"{path}/prune")
-    assert plan["kept"] == {"8": "is the all_round pick", "20": "is the last"}
+    assert plan["kept"] == {"8": "is the recommended pick", "20": "is the last"}
     assert plan["bytes"] == 17 * len(b"weights 01")
     assert "epoch 8 is the" in lab.refusal(409, "POST", f"{path}/prune", json={"epochs": [1, 8]})
 

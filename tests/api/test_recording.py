@@ -75,8 +75,8 @@ def test_a_selection_never_changes(lab):
     record(lab, run, 2, metrics={"crc_f1": 0.9, "rankme": 2})
     assert lab.select(run)["picks"]["all_round"]["epoch"] == 2
     assert lab.call("GET", f"/selections/{first['id']}") == first
-    detail = lab.refusal(422, "POST", "/selections", json={"run": run, "ignore": ["rankme"]})
-    assert "no rank metric" in detail
+    detail = lab.refusal(422, "POST", "/selections", json={"run": run, "ignore": ["crc"]})
+    assert "no benchmark" in detail
 
 
 def test_an_import_joins_on_files_before_epochs(lab, run):

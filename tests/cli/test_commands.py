@@ -238,9 +238,9 @@ def test_files_of_another_model_are_refused_and_a_guessed_epoch_is_told(cli, sui
     assert plan.err.count("is taken as epoch") == 1
 
 
-def test_benchmarks_that_tie_everywhere_recommend_no_epoch(cli, tmp_path):
+def test_benchmarks_that_tie_everywhere_say_so(cli, tmp_path):
     (tmp_path / "t.csv").write_text("epoch,rankme,f1\n1,1,1\n2,2,1\n")
-    assert cli("select", tmp_path / "t.csv").out.endswith("apart. Add a harder one.\n")
+    assert "apart. Add a harder one." in cli("select", tmp_path / "t.csv").out
 
 
 @pytest.mark.filterwarnings("error")
@@ -253,7 +253,7 @@ def test_unknown_things(cli, client, tiles):
     client.run("exp1-4e2d1c")
     assert "Did you mean exp1-4e2d1c?" in cli("select", "exp1", status=2).err
     assert "no checkpoint yet" in cli("select", "exp1-4e2d1c", status=2).err
-    assert "comes all_round" in cli("embed", "r@best", tiles, "-o", "x.npz", status=2).err
+    assert "comes recommended" in cli("embed", "r@best", tiles, "-o", "x.npz", status=2).err
     assert "no file. There is no run named nothing" in cli("select", "nothing", status=2).err
     assert "No such file" in cli("select", "./nothing.csv", status=2).err
     assert "no run named nothing" in cli("metrics", "export", "nothing", status=2).err
@@ -269,5 +269,5 @@ def test_an_overwritten_file_is_not_named_and_its_weights_can_be_fetched(cli, su
     cli("run", "download", "live", "--epoch", 5, "-o", tmp_path)
     weights = histopick.encoders.load(tmp_path / "epoch5.safetensors").state_dict()["norm.bias"]
     assert weights.equal(dino_checkpoint(5)["student"]["module.backbone.norm.bias"])
-    assert len(np.load(tmp_path / "epoch5-crc-samples.npz")["labels"]) == 9
+    assert np.bincount(np.load(tmp_path / "epoch5-crc-samples.npz")["repeat"]).tolist() == [9] * 5
     assert "must end in .npz" in cli("embed", file, tmp_path, "-o", file, status=2).err

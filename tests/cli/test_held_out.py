@@ -91,11 +91,11 @@ def test_outlined_slides_as_a_held_out_task_and_compare(cli, checkpoints, suite,
     models = ["=a|<b>", "random:vit_tiny", checkpoints / "checkpoint0004.pth"]
     comparison = cli("compare", *models, "--json").json
     assert [column["name"] for column in comparison["columns"]] == ["crc_f1", "held_out_luad_auc"]
-    assert [len(row["scores"]) for row in comparison["rows"]] == [2] * 5
+    assert [len(row["scores"]) for row in comparison["rows"]] == [2] * 6
     table = cli("metrics", "export", "=a|<b>", "--json").json
     assert comparison["rows"][-1]["scores"]["crc_f1"]["value"] == table["crc_f1"][1]
     rows = list(csv.DictReader(io.StringIO(cli("compare", *models, "--format", "csv").out)))
-    assert (rows[2]["run"], rows[2]["pick"], float(rows[2]["crc_f1"])) == (
+    assert (rows[3]["run"], rows[3]["pick"], float(rows[3]["crc_f1"])) == (
         "'=a|<b>",
         "final",
         table["crc_f1"][2],

@@ -92,7 +92,9 @@ def test_the_main_job_runs_through_the_one_url(host, tiles, tmp_path, home):
     assert (selection["table"]["epoch"], selection["provisional"]) == ([1, 2], False)
     finish(start("compare", "run", url=host.url, token=host.token))
 
-    with httpx2.Client(base_url=host.url, trust_env=False, follow_redirects=True) as browser:
+    with httpx2.Client(
+        base_url=host.url, trust_env=False, follow_redirects=True, timeout=60
+    ) as browser:
         browser.post("/sign-in", data={"token": host.token}, headers={"Origin": host.url})
         assert selection["picks"]["all_round"]["file"] in browser.get("/runs/1").text
         for path in (

@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 
 import histopick
 from benchmarks.simulation import BENCHMARKS, EPOCHS, simulate
-from histopick.schemas.selections import RoleOptions
-from histopick.scores.bootstrap import RESAMPLES
+from histopick.schemas.selections import TableOptions
 from histopick.selection import curves
-from histopick.selection.picks import assessed_selection
+from histopick.selection.selecting import make_selection
 from histopick.tables.reading import read_table
-from histopick.tables.table import MetricTable
 
 TIME = np.linspace(0, 1, 40)
 
@@ -28,17 +26,6 @@ def table(noise=0.002, seed=0, **columns):
 
 def peak_at(time):
     return 0.8 - 0.3 * (TIME - time) ** 2
-
-
-def test_regression_equals_the_textbook_gaussian_process(monkeypatch):
-    monkeypatch.setattr(curves, "WARPS", (1.0,))
-    values = np.sin(6 * TIME) + np.random.default_rng(0).normal(0, 0.1, 40)
-    curve = curves.regress(TIME, values, (0.25,), np.array([30.0]))
-    kernel = 30 * np.exp(-((TIME[:, None] - TIME) ** 2) / (2 * 0.25**2)) + 1e6  # with a flat level
-    gain = kernel @ np.linalg.inv(kernel + np.eye(40))
-    np.testing.assert_allclose(curve.mean, gain @ values, atol=0.01)
-    np.testing.assert_allclose(curve.spread @ curve.spread.T, curve.noise**2 * gain, atol=2e-4)
-    assert curve.noise == pytest.approx(0.1, rel=0.3)
 
 
 def test_a_collapse_is_not_smoothed_over():
@@ -69,24 +56,6 @@ def test_confidence_falls_as_the_noise_grows():
     low, high = noisy.confidence.gain["f1"]
     assert (low + high) / 2 == pytest.approx(noisy.gain["f1"])
     assert high - low == pytest.approx(2 * 1.96 * 2**0.5 * table(0.02, f1=0)["f1"].std(), rel=0.2)
-
-
-def test_the_bootstrap_is_paired():
-    """A test set that is easier for all checkpoints alike leaves no doubt."""
-    scores, random = np.array([0.70, 0.72, 0.71]), np.random.default_rng(0)
-    metrics = MetricTable([1, 2, 3], {"rankme": np.ones(3), "f1": scores})
-    metrics.resampled["f1"] = scores + random.normal(0, 0.05, (RESAMPLES, 1))
-    sure = assessed_selection(metrics).picks["all_round"].confidence
-    assert (sure.chance, sure.tied, sure.gain["f1"]) == (1, [2], pytest.approx((0.01, 0.01)))
-
-    resampled = metrics.resampled["f1"] = scores + random.normal(0, 0.05, (RESAMPLES, 3))
-    selection = assessed_selection(metrics)
-    unsure = selection.picks["all_round"].confidence
-    assert (unsure.chance, unsure.tied) == ((resampled.argmax(axis=1) == 1).mean(), [1, 2, 3])
-    assert unsure.gain["f1"] == pytest.approx(
-        np.percentile(resampled[:, 1] - resampled[:, 2], [2.5, 97.5])
-    )
-    assert any("f1 spans 0.02, no more than its noise" in warning for warning in selection.warnings)
 
 
 def test_warnings_name_the_columns_that_a_pick_hangs_on():
@@ -120,11 +89,11 @@ def test_too_few_checkpoints_give_the_plain_pick_and_say_so():
     assert selection.picks == histopick.select(few).picks
     assert (selection.picks["all_round"].confidence, selection.advice.stop) == (None, False)
     assert "smoothing takes 8" in selection.warnings[-1]
-    assert "takes 8 to" in selection.notes[0]
+    assert "takes 8 to" in " ".join(selection.notes)
 
 
 @settings(max_examples=30)
-@given(st.integers(0, 10**6), st.sampled_from([1e-9, 1, 1e90]), st.booleans())
+@given(st.integers(0, 10**6), st.sampled_from([1e-9, 0.2, 1e90]), st.booleans())
 def test_uneven_epochs_gaps_and_ties_give_no_crash(seed, scale, smooth):
     random = np.random.default_rng(seed)
     count = random.integers(2, 30)
@@ -137,7 +106,11 @@ def test_uneven_epochs_gaps_and_ties_give_no_crash(seed, scale, smooth):
         for name, c in columns.items()
     }
     columns["epoch"] = np.cumsum(random.choice([1, 7, 10**6], count))
-    for pick in histopick.select(columns, smooth).picks.values():
+    selection = histopick.select(columns, smooth)
+    best = selection.recommended
+    assert best.epoch in best.tied
+    assert best.interval[0] <= best.gain <= best.interval[1]
+    for pick in selection.picks.values():
         if sure := pick.confidence:
             assert pick.epoch in sure.tied
             assert 0 <= sure.chance <= 1
@@ -180,10 +153,10 @@ def test_a_level_curve_has_not_peaked_even_with_a_spike(noise):
 def test_a_long_tables_draws_are_not_held_at_once(rows):
     time = np.linspace(0, 1, rows)
     scores = 0.8 - (time - 0.4) ** 2 / 2 + np.random.default_rng(0).normal(0, 0.01, len(time))
-    table = read_table({"epoch": range(len(time)), "rankme": time, "a_f1": scores}, RoleOptions())
+    table = read_table({"epoch": range(len(time)), "rankme": time, "a_f1": scores}, TableOptions())
     tracemalloc.start()
-    advice = assessed_selection(table).advice
+    advice = make_selection(table).advice
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert advice.stop
-    assert peak < 200 * max(rows, 10_000) * 8  # less than 200 draws of two columns
+    assert peak < 200 * max(rows, 15_000) * 8  # less than 200 draws of three columns

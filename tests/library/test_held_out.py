@@ -13,7 +13,8 @@ from histopick.datasets.splits import partition, slide_splits
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LogisticSettings, SlideSettings
 from histopick.schemas.slides import TileSettings
-from histopick.scores.bootstrap import WeightedAuc, resamples, weighted_f1
+from histopick.scores.bootstrap import resamples
+from histopick.scores.classification import mean_auc, weighted_f1
 from histopick.slides.labelled import LabelledSlide, read_slide_set
 from histopick.slides.regions import read_regions
 from histopick.slides.slide import open_slide
@@ -63,12 +64,13 @@ def test_resampled_scores_equal_scikit_learns_on_the_repeated_samples():
     random = np.random.default_rng(0)
     labels, decided = random.integers(3, size=(2, 60))
     probabilities = random.multinomial(8, [1 / 3] * 3, 60) / 8  # with ties
+    values = {"labels": labels, "decided": decided, "probabilities": probabilities}
     for counts in list(resamples(np.arange(60), None, 0))[:10]:
         taken = np.repeat(np.arange(60), counts)
-        assert weighted_f1(labels, decided, counts) == pytest.approx(
+        assert weighted_f1(values)(counts) == pytest.approx(
             f1_score(labels[taken], decided[taken], average="weighted")
         )
-        assert WeightedAuc(labels, probabilities)(counts) == pytest.approx(
+        assert mean_auc(values)(counts) == pytest.approx(
             roc_auc_score(labels[taken], probabilities[taken], multi_class="ovr")
         )
 

@@ -70,7 +70,8 @@ def test_the_threshold_maximises_youdens_index(samples):
 def test_scores_of_a_worked_example():
     labels = np.array([0, 0, 0, 1])
     probabilities = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.45, 0.55]])
-    scores = classification.classification_scores(labels, probabilities.argmax(1), probabilities)
+    values = {"labels": labels, "decided": probabilities.argmax(1), "probabilities": probabilities}
+    scores = {name: metric(values)(np.ones(4)) for name, metric in classification.METRICS.items()}
     assert scores == pytest.approx(
         {
             "f1": 3 / 4 * 0.8 + 1 / 4 * 2 / 3,

@@ -161,8 +161,8 @@ def test_training_resumes_to_the_same_weights(tmp_path, monkeypatch, nuclei):
         steps.append(number)
         step(self, model, optimiser, number, seed)
 
-    def recorded_run(self, model, task):
-        run(self, model, task)
+    def recorded_run(self, model, task, seed):
+        run(self, model, task, seed)
         digests.append(
             hashlib.sha256(
                 b"".join(t.numpy().tobytes() for t in model.state_dict().values())
@@ -196,7 +196,7 @@ def test_the_papers_decoder_overfits_a_few_real_tiles(tmp_path, real_data):
             )
     settings = NucleiSettings(paper={"width": 8, "epochs": 150, "learning_rate": 5e-3})
     task = task_for(tmp_path, tmp_path / "data", patch_size=16)
-    segmenter = PaperSegmenter(task, Samples(task.dataset, settings, 16), settings.paper)
+    segmenter = PaperSegmenter(task, Samples(task.dataset, settings, 16), settings.paper, 0)
 
     def score():
         return np.mean(
@@ -204,7 +204,7 @@ def test_the_papers_decoder_overfits_a_few_real_tiles(tmp_path, real_data):
         )
 
     untrained = score()
-    segmenter.fit(planning.split(task.dataset.index, settings, 0))
+    segmenter.fit(planning.splits(task.dataset.index, settings, 0)[0])
     assert untrained < 0.2
     assert score() > 0.75
 

@@ -76,8 +76,8 @@ def test_picks_equal_the_literal_algorithm(drawn, gap):
     expected = {
         k: literal_pick(rows, [c for c in columns if c in v], ranks) for k, v in kinds.items()
     }
-    if not any(expected.values()):
-        with pytest.raises(InputError, match="every checkpoint lacks a value"):
+    if all(value is None for row in rows.values() for c, value in row.items() if c not in RANKS):
+        with pytest.raises(InputError, match="no benchmark score"):
             histopick.select(table)
         return
 
@@ -144,17 +144,22 @@ def test_tables_of_other_types(convert):
     assert histopick.select(convert(PEAKS)).picks["classification"].epoch == 30
 
 
-@pytest.mark.parametrize(
-    ("dropped", "said", "unsaid"),
-    [
-        (["rankme"], "no rank metric", "no benchmark"),
-        (["crc_f1", "monuseg_aji"], "no benchmark", "no rank metric"),
-    ],
-)
-def test_refusal_names_what_is_lacking(dropped, said, unsaid):
-    with pytest.raises(InputError, match=said) as refusal:
-        histopick.select({name: values for name, values in PEAKS.items() if name not in dropped})
-    assert unsaid not in str(refusal.value)
+def test_without_a_benchmark_nothing_is_chosen():
+    with pytest.raises(InputError, match=r"(?s)no benchmark score.*rankme \(rank\)"):
+        histopick.select({name: PEAKS[name] for name in ("epoch", "rankme")})
+
+
+def test_without_a_rank_metric_only_the_papers_picks_are_lacking():
+    selection = histopick.select({name: PEAKS[name] for name in ("epoch", "crc_f1")})
+    assert (selection.recommended.epoch, {*selection.picks.values()}) == (30, {None})
+    assert "need a rank metric" in selection.warnings[0]
+
+
+@pytest.mark.parametrize(("name", "flags"), [("expr_mse", {}), ("mine", {"lower": "mine"})])
+def test_the_papers_pick_has_the_lowest_error(name, flags):
+    table = {"epoch": [1, 2, 3], "rankme": [1, 1, 1], name: [0.9, 0.2, 0.5]}
+    pick = histopick.select(table, classification=name, **flags).picks["all_round"]
+    assert (pick.epoch, pick.scores[name], pick.gain) == (2, 0.2, {name: pytest.approx(0.3)})
 
 
 def test_flags_override_names():

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 
 import histopick
 from histopick import InputError
-from histopick.schemas.selections import RoleOptions
+from histopick.schemas.selections import TableOptions
+from histopick.tables.columns import assign_roles, make_columns
 from histopick.tables.reading import read_table
-from histopick.tables.roles import assign_roles
+from histopick.tables.table import MetricTable, Stated
 from histopick.tables.writing import to_csv
 
 COLUMNS = {"epoch": [1, 2, 3], "rankme": [10.5, 1200.25, 11.5], "crc_f1": [0.81, 0.85, 0.83]}
@@ -22,7 +24,7 @@ FRAME = pd.DataFrame(COLUMNS)
 def read(tmp_path, content, name="metrics.csv"):
     path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(path, RoleOptions())
+    return read_table(path, TableOptions())
 
 
 SPELLINGS = {
@@ -70,7 +72,7 @@ def test_spreadsheet_with_a_cover_sheet_and_a_title(tmp_path):
     for row in [["Run 7"], [], list(COLUMNS), *zip(*COLUMNS.values(), strict=True)]:
         sheet.append([None, *row])
     book.save(tmp_path / "scores.xlsx")
-    assert read_table(tmp_path / "scores.xlsx", RoleOptions()).to_columns() == COLUMNS
+    assert read_table(tmp_path / "scores.xlsx", TableOptions()).to_columns() == COLUMNS
 
 
 def test_after_a_restart_the_last_value_wins_with_a_warning(tmp_path):
@@ -102,6 +104,11 @@ def test_missing_values(tmp_path, cell):
         ("a.csv", CLEAN.replace("\n2,", "\n2.5,"), "line 3: epoch is '2.5'"),
         ("a.csv", "epoch,f1,f1\n1,2,3\n", "more than one column named f1"),
         ("a.csv", "Step,a - f1,a - f1__MIN,b - f1,b - f1__MIN\n1,1,1,1,1\n", "several runs"),
+        ("a.csv", "Step,lr1 - f1,lr2 - f1\n1,1,1\n", r"several runs \(lr1, lr2\)"),
+        ("a.csv", "epoch,lr1 - crc_f1,lr2 - crc_f1\n1,1,1\n", "several runs.*Export only one"),
+        ("a.csv", "epoch,f1\n1,0.81\n2,82.5\n3,0.83\n", r"jumps.*0.83 \(epoch 3\) and 82.5"),
+        ("a.csv", "epoch,f1\n1,0.81\n2,0.82\n3,83\n", "jumps between fractions and percent"),
+        ("a.csv", "file,seed,f1\na1.pt,0,0.5\na1.pt,1,0.6\n", "more than one seed"),
         ("a.csv", "seed,epoch,f1\n0,1,0.5\n1,1,0.6\n", "more than one seed"),
         ("a.json", '[{"epoch": 1,', "not valid JSON"),
         ("a.xlsx", CLEAN, "not a readable spreadsheet"),
@@ -127,6 +134,8 @@ def test_a_table_past_the_limit_is_refused(tmp_path, set_limit):
             ["CRC F1", "test_acc1", "val/MulticlassAccuracy", "bach.AUROC", "top-1", "lower_gi_f1"],
         ),
         ("segmentation", ["MoNuSeg-AJI", "pannuke/mPQ", "DiceScore"]),
+        ("other", ["expr_pearson", "Spearman", "luad C-index", "CohenKappa", "mIoU", "age_mae"]),
+        ("ignored", ["mse", "val_mse", "recon_mse", "train_age_mae", "mae_lr", "crc_index"]),
         ("ignored", ["loss", "train_acc", "held_out_egfr_auc", "extra_crc_auc", "Train RankMe"]),
         (
             "ignored",
@@ -177,21 +186,28 @@ def test_several_votes_for_one_dataset_get_a_warning(names, warns):
     assert any("each vote" in warning for warning in selection.warnings) == warns
 
 
-NAMES = ["crc_f1", "crc_auc", "crc_acc", "rankme", "mine", "train_f1", "m_aji"]
-ROLES = st.sampled_from(["classification", "segmentation", "rank", "ignored"])
+NAMES = ["crc_f1", "crc_auc", "crc_acc", "rankme", "mine", "train_f1", "m_aji", "x_mse"]
+ROLES = st.sampled_from(["classification", "segmentation", "other", "rank", "ignored"])
+DIRECTIONS = st.sampled_from(["higher", "lower"])
 
 
-@given(st.dictionaries(st.sampled_from(NAMES), ROLES), st.floats(0, 1))
-def test_export_reads_back_with_the_same_values_and_roles(tmp_path_factory, stated, value):
-    columns = {"epoch": [0, 5]} | {name: [value, None] for name in NAMES}
-    roles = assign_roles(NAMES, stated)
-    table = read(tmp_path_factory.mktemp("export"), to_csv(columns, roles))
-    assert (table.to_columns(), table.roles()) == (columns, roles)
+@given(
+    st.dictionaries(st.sampled_from(NAMES), ROLES),
+    st.dictionaries(st.sampled_from(NAMES), DIRECTIONS),
+    st.sampled_from(["epoch", "step"]),
+    st.floats(0, 1),
+)
+def test_export_reads_back_the_same(tmp_path_factory, roles, directions, axis, value):
+    values = {name: np.array([value, np.nan]) for name in NAMES}
+    table = MetricTable([0, 5], make_columns(values, Stated(roles, directions)), axis)
+    back = read(tmp_path_factory.mktemp("export"), to_csv(table))
+    assert (back.to_columns(), back.axis) == (table.to_columns(), axis)
+    assert (back.roles(), back.directions()) == (table.roles(), table.directions())
 
 
 def test_export_keeps_formulas_as_text():
-    text = to_csv({"epoch": [1], "=cmd|x": [-1.0]}, {"=cmd|x": "ignored"})
-    assert text == "epoch,'=cmd|x\n1,-1.0\n"
+    table = MetricTable([1], make_columns({"=cmd|x": np.array([-1.0])}, Stated()))
+    assert to_csv(table) == "epoch,'=cmd|x\n1,-1.0\n"
 
 
 @pytest.mark.parametrize(
@@ -211,14 +227,16 @@ def test_real_logs(real_data, log, lacks_benchmark):
         column = "fit/loss_epoch"
     else:
         rows, column = [json.loads(line) for line in lines if line[0] == "{"], "train_loss"
-    table = read_table(path, RoleOptions())
+    table = read_table(path, TableOptions())
     assert table.epochs == [int(row["epoch"]) for row in rows]
     assert table.to_columns()[column] == [float(row[column]) for row in rows]
     assert not any("more than once" in warning for warning in table.warnings)
 
-    with pytest.raises(InputError, match="no rank metric") as refusal:
-        histopick.select(path)
-    assert ("no benchmark" in str(refusal.value)) == lacks_benchmark
+    if lacks_benchmark:
+        with pytest.raises(InputError, match="no benchmark"):
+            histopick.select(path)
+    else:  # a linear probe that improves to the end
+        assert histopick.select(path).recommended.epoch == 99
 
 
 @pytest.mark.parametrize(
@@ -230,17 +248,106 @@ def test_real_logs(real_data, log, lacks_benchmark):
 )
 def test_a_rows_split_and_benchmark_go_into_its_names(tmp_path, content):
     table = read(tmp_path, content)
-    voting = {n: table.columns[n][0] for n, role in table.roles().items() if role != "ignored"}
+    voting = {
+        n: table.columns[n].values[0] for n, role in table.roles().items() if role != "ignored"
+    }
     assert (voting, table.warnings) == ({"val_crc_f1": 0.5, "val_bach_f1": 0.6}, [])
 
 
-@pytest.mark.parametrize("scores", [(0.9, 85), (0.9, -1), (950, 800)])
+@pytest.mark.parametrize("scores", [(0.9, 1.2), (0.9, -3), (950, 800)])
 def test_doubtful_scores_are_left_as_they_are_with_a_warning(tmp_path, scores):
     table = read(tmp_path, "epoch,f1\n1,{}\n2,{}".format(*scores))
-    assert table.columns["f1"].tolist() == list(scores)
+    assert table.columns["f1"].values.tolist() == list(scores)
     assert f"{scores[1]} (epoch 2)" in table.warnings[0]
 
 
 def test_each_column_has_its_own_decimal_mark(tmp_path):
     table = read(tmp_path, "epoch;f1;rankme\n1;0,5;123.456\n2;0,6;99.5")
     assert table.to_columns() == {"epoch": [1, 2], "f1": [0.5, 0.6], "rankme": [123.456, 99.5]}
+
+
+def test_a_score_that_starts_below_one_percent_is_in_percent_with_its_error(tmp_path):
+    table = read(tmp_path, "epoch,acc,acc_stderr\n1,0.1,0.05\n2,0.8,0.2\n3,35,1\n4,60,2")
+    assert table.columns["acc"].values == pytest.approx([0.001, 0.008, 0.35, 0.6])
+    assert table.columns["acc"].stderr == pytest.approx([0.0005, 0.002, 0.01, 0.02])
+    assert "0.8 (epoch 2) is below 1%" in table.warnings[0]
+
+
+@pytest.mark.parametrize("last", ['{"epoch": 4, "ra', '"epoch": 4}', "\0\0\0"])
+def test_a_broken_last_line_of_json_lines_gets_a_note(tmp_path, last):
+    table = read(tmp_path, FRAME.to_json(orient="records", lines=True) + last, "log.txt")
+    assert table.to_columns() == COLUMNS
+    assert "skipped line 4" in table.warnings[0]
+
+
+def test_names_with_a_dash_may_be_benchmarks(tmp_path):
+    table = read(tmp_path, "epoch,CRC - F1,BACH - F1\n1,0.5,0.6")
+    assert len(table.benchmarks()) == 2
+    assert "CRC, BACH were taken for benchmarks" in table.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("better", "names"),
+    [
+        ("lower", ["val_loss", "dice_loss", "top1_error", "expr_MSE", "ageMAE", "crc_rmse"]),
+        ("higher", ["mae_crc_f1", "neg_mean_squared_error", "mine", "glossary"]),
+    ],
+)
+def test_directions_from_names(better, names):
+    columns = make_columns(dict.fromkeys(names, np.ones(1)), Stated(dict.fromkeys(names, "other")))
+    assert {name: c.direction for name, c in columns.items()} == dict.fromkeys(names, better)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "left"),
+    [("CRC", ["pannuke_20x_aji", "pannuke_40x_aji"]), ("pannuke", ["val/crc/f1"])],
+)
+def test_a_benchmark_is_ignored_by_its_name(ignored, left):
+    names = ["epoch", "val/crc/f1", "val/crc/auc", "pannuke_20x_aji", "pannuke_40x_aji"]
+    table = read_table({name: [1] for name in names}, TableOptions(ignore=[ignored]))
+    assert [column.name for column in table.benchmarks()] == left
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "axis", "places"),
+    [
+        ("epoch,step,f1\n1,10,.5\n2,20,.6", {}, "epoch", [1, 2]),
+        ("epoch,step,f1\n1,10,.5\n2,20,.6", {"axis": "step"}, "step", [10, 20]),
+        ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,30,.7", {}, "step", [10, 20, 30]),
+        ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,30,.7", {"axis": "epoch"}, "epoch", [0, 1]),
+        ("epoch,step,f1,loss\n.5,5,,2\n1,10,.5,\n1.5,15,,1\n2,20,.6,", {}, "step", [10, 20]),
+        ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,10,.7\n1,20,.8", {}, "epoch", [0, 1]),
+        ("iteration,f1\n10,.5", {}, "step", [10]),
+        ("File,f1\nckpt_ep10.pt,.5\nckpt_ep9.pt,.6", {}, "epoch", [9, 10]),
+        ("path,f1\nr3\\5\\model.pt,.5\nr3\\7\\model.pt,.6", {}, "epoch", [5, 7]),
+        ("checkpoint,f1\ncheckpoint-500,.5\ncheckpoint-1000,.6", {}, "step", [500, 1000]),
+        ("ckpt,f1\nepoch=0-step=10.ckpt,.5\nepoch=0-step=20.ckpt,.6", {}, "step", [10, 20]),
+        ("ckpt,f1\nepoch=0-step=10.ckpt,.5\nepoch=1-step=20.ckpt,.6", {}, "epoch", [0, 1]),
+        ("file,f1\nearly.pt,.5\nlate.pt,.6", {}, "epoch", [1, 2]),
+        ("File,scores.xlsx\nepoch,f1\n7,.5", {}, "epoch", [7]),
+    ],
+)
+def test_the_axis(tmp_path, content, options, axis, places):
+    (tmp_path / "a.csv").write_text(content)
+    table = read_table(tmp_path / "a.csv", TableOptions(**options))
+    assert (table.axis, table.epochs) == (axis, places)
+
+
+@pytest.mark.parametrize(
+    ("table", "axis", "message"),
+    [
+        ({"epoch": [1], "f1": [1]}, "step", "no step column"),
+        ({"step": [1], "f1": [1]}, "epoch", "no epoch column"),
+        ({"epoch": [1, 2], "step": [5, 5], "f1": [1, 1]}, "step", "does not grow"),
+        ({"epoch": [0.5], "f1": [1]}, None, "column of steps"),
+    ],
+)
+def test_an_axis_that_the_table_lacks_is_refused(table, axis, message):
+    with pytest.raises(InputError, match=message):
+        histopick.select(table, axis=axis)
+
+
+def test_files_without_numbers_are_taken_in_order_and_that_is_said():
+    selection = histopick.select({"file": ["b.pt", "a.pt"], "f1": [0.5, 0.6]})
+    assert selection.recommended.file == "a.pt"
+    assert "a.pt is taken for the last" in selection.warnings[0]

@@ -120,12 +120,14 @@ SUITES = {
 }
 
 
-def protocol_digests(name):
+def protocol_digests(name, repeats):
     benchmarks, held_out = {kind: kind for kind in MANIFESTS}, {"subtype": "classes"}
     suite = Suite(tiles="classes", benchmarks=benchmarks, held_out=held_out, **SUITES[name])
+    suite = suite.with_defaults(repeats=repeats)
     return {each.name: each.protocol.digest for each in plan(suite, MANIFESTS, "float32")}
 
 
 @pytest.mark.parametrize("name", SUITES)
-def test_protocols(name):
-    assert protocol_digests(name) == GOLDEN["protocols"][name]
+@pytest.mark.parametrize(("repeats", "key"), [(1, "protocols"), (5, "repeated protocols")])
+def test_protocols(name, repeats, key):
+    assert protocol_digests(name, repeats) == GOLDEN[key][name]

@@ -56,6 +56,8 @@ def test_a_released_home_opens_whole_and_its_training_resumes(expected):
             == expected["selection"]["picks"]["all_round"]["weights"]
         )
 
+        assert api.run_info(run.id).recommended == run.select().recommended.epoch
+
         [(paths, tiles)] = tile_batches(api, api.run_info(run.id).suite.tiles, skip_corrupt=False)[
             1
         ]

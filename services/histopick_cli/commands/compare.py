@@ -36,7 +36,7 @@ def compare(
     form: Annotated[Literal["text", "csv", "markdown"], typer.Option("--format")] = "text",
     as_json: options.Json = False,
 ) -> None:
-    """Set picks, final checkpoints and reference models side by side.
+    """Set recommendations, picks, final checkpoints and reference models side by side.
 
     A reference model is evaluated on the first run's benchmarks and held-out tasks.
     """
@@ -82,7 +82,7 @@ def _reference(client: "Client", source: str, like: int, problems: list[str]) ->
     run = client.run(f"reference-{default_run_name(source)}")
     # It keeps its own pixel statistics and pooling, and is judged at every magnification.
     config = {key: value for key, value in info.suite.config.items() if key != "encoder"}
-    config |= {"pool": info.pool, "precision": info.precision}
+    config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
     changes: dict[str, object] = {"tiles": None, "mpp": [], "budget": 0, "config": config}
     suite = info.suite.model_copy(update=changes)
     if not info.own:
@@ -103,7 +103,7 @@ def _cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         return f"{estimate.value:.3f}{interval}"
 
     names = [column.name for column in comparison.columns]
-    return ["run", "pick", "epoch", *names], [
+    return ["run", "pick", comparison.axis_title(), *names], [
         [row.run, row.pick, "-" if row.pick == "reference" else str(row.epoch)]
         + [cell(row.scores.get(name)) for name in names]
         for row in comparison.rows

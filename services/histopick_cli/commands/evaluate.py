@@ -96,7 +96,7 @@ def evaluate(
             group_regex=group_regex,
             skip_corrupt=skip_corrupt,
         )
-        _require_both_kinds(draft, lenient=len(files) == 1 or existing is not None)
+        _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
         for description in draft.descriptions():
             api.reporter.note(description)
         sweep = Sweep(api, files)
@@ -144,16 +144,17 @@ def _evaluate(client: "Client", name: str, suite: Suite, sweep: "Sweep", as_json
     conclude(client, run, sweep.problems, as_json)
 
 
-def _require_both_kinds(draft: "SuiteDraft", *, lenient: bool) -> None:
-    """One model needs no choosing, and an existing run may have reported the other kind."""
+def _require_a_benchmark(draft: "SuiteDraft", *, lenient: bool) -> None:
+    """One model needs no choosing, and an existing run may have reported scores."""
     from histopick.evaluation.planning import has_a_voting_benchmark
 
-    suite, lacks = draft.suite, []
-    if suite.tiles is None:
-        lacks.append("no rank metric (give --tiles DATA)")
-    if not suite.benchmarks:
-        lacks.append("no benchmark (give --benchmark NAME=DATA)")
+    suite = draft.suite
+    if not suite.benchmarks and not (lenient and (suite.tiles or suite.held_out)):
+        lack = "no benchmark (give --benchmark NAME=DATA)"
     elif suite.mpp and not lenient and not has_a_voting_benchmark(suite, draft.manifests()):
-        lacks.append(f"no benchmark at {suite.mpp[0]:g} µm/px (add one, or leave out --mpp)")
-    if (len(lacks) == 2 and not suite.held_out) or (lacks and not lenient):
-        raise InputError(f"Nothing could be picked: there is {' and '.join(lacks)}.")
+        lack = f"no benchmark at {suite.mpp[0]:g} µm/px (add one, or leave out --mpp)"
+    else:
+        if suite.tiles is None and not lenient:
+            draft.api.reporter.note("The paper's picks need rank metrics too: give --tiles DATA.")
+        return
+    raise InputError(f"Nothing could be picked: there is {lack}.")

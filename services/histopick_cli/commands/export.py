@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from histopick.errors import InputError, counted, some
 from histopick.schemas.runs import Prunable, Prune
-from histopick.schemas.selections import PickName, SelectionRequest
+from histopick.schemas.selections import AliasName, SelectionRequest
 from histopick_cli import options
 from histopick_cli.model_card import provenance
 from histopick_cli.terminal import err, plain, print_result
@@ -18,7 +18,7 @@ from histopick_cli.terminal import err, plain, print_result
 def export(
     name: options.RunName,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
-    pick: PickName = "all_round",
+    pick: AliasName = "all_round",
     epoch: Annotated[int | None, typer.Option(min=0, help="This one, and not a pick.")] = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,
@@ -37,8 +37,16 @@ def export(
         request = SelectionRequest(run=run.id, smooth=smooth, allow_empty=epoch is not None)
         selection, info = client.api.select(request), client.api.run_info(run.id)
         if epoch is None:
-            if (chosen := selection.picks[pick]) is None:
-                raise InputError(f"Run {name} has no {pick} pick. See `histopick select`.")
+            if (chosen := selection.choices().get(pick)) is None:
+                remedy = "Pass --pick recommended" if selection.recommended else "Wait for scores"
+                raise InputError(
+                    f"Run {name} has no {pick} pick. {remedy}, or see `histopick select`."
+                )
+            if (recommended := selection.recommended) and recommended.epoch != chosen.epoch:
+                client.api.reporter.note(
+                    f"This is the paper's {pick} pick. For {info.axis} {recommended.epoch}, "
+                    "which is recommended, pass --pick recommended."
+                )
             if selection.provisional:
                 client.api.reporter.note("The pick is provisional: scores are still due.")
             epoch = chosen.epoch
@@ -46,7 +54,7 @@ def export(
     branch = read_checkpoint(file.path, file.label).branch("student")  # or the one that was scored
     card = provenance(info, selection, pick, epoch, branch.name)
     files = export(branch.encoder(), output, card)
-    text = f"Wrote epoch {epoch} to {output}. Its README.md says how to load it."
+    text = f"Wrote {info.axis} {epoch} to {output}. Its README.md says how to load it."
     print_result(as_json, {"epoch": epoch, "files": files}, text)
 
 
@@ -57,16 +65,17 @@ def prune(
 ) -> None:
     """Free the stored weights that no pick, tie or resume needs. Scores and your own files stay."""
     with options.connect() as client:
-        route = f"/runs/{client.run(name, create=False).id}/prune"
+        run = client.api.run(name)
+        route = f"/runs/{run.id}/prune"
         plan = client.api.http.fetch(Prunable, "GET", route)
         for reason in dict.fromkeys(plan.kept.values()):
             epochs = [epoch for epoch, why in plan.kept.items() if why == reason]
-            err.print(plain(f"Keeping epoch {some(epochs, 20)}, which {reason}."))
+            err.print(plain(f"Keeping {run.axis} {some(epochs, 20)}, which {reason}."))
         amount = f"{counted(len(plan.epochs), 'checkpoint')} ({decimal(plan.bytes)})"
         if plan.epochs and not plan.bytes:
             err.print(plain("Other checkpoints hold the same weights, so no disk is freed."))
         if plan.epochs:
-            err.print(plain(f"To free: {amount}: epoch {some(plan.epochs, 60)}."))
+            err.print(plain(f"To free: {amount}: {run.axis} {some(plan.epochs, 60)}."))
             if not (yes or sys.stdin.isatty()):
                 raise InputError(
                     "Nothing was freed. Pass --yes, since there is no terminal to ask."

@@ -2,15 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from histopick.errors import counted
 from histopick.schemas.runs import ImportReport, MetricImport
-from histopick.schemas.selections import RoleOptions
+from histopick.schemas.selections import TableOptions
 from histopick_cli import options
 from histopick_cli.terminal import print_json, print_table, say
+
+if TYPE_CHECKING:
+    from histopick.tables.table import MetricTable
 
 app = options.group("Take a run's metrics out, or bring your own in.")
 
@@ -40,34 +43,59 @@ def import_(
     ] = False,
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
+    other: options.Other = None,
     rank: options.Rank = None,
     ignore: options.Ignore = None,
+    lower: options.Lower = None,
+    axis: options.RowAxis = None,
     as_json: options.Json = False,
 ) -> None:
     """Add a table's columns to a run, which is made if it is new."""
     from histopick.tables.reading import read_table
 
-    flags = RoleOptions.of(classification, segmentation, rank, ignore)
-    table = read_table(file, flags, by_file=True)
-    columns = {k: v for k, v in table.to_columns().items() if k != "epoch" and table.has_values(k)}
-    body = {
-        "epochs": [epoch + epoch_offset for epoch in table.epochs] if table.has_epochs else None,
-        "files": [table.files.get(epoch, "").rpartition("../")[2] or None for epoch in table.epochs]
-        if table.files
-        else None,
-        "columns": columns,
-        "skip_unmatched": skip_unmatched,
-        "roles": {column: role for column, role in table.stated_roles.items() if column in columns},
-    }
-    request = MetricImport.checked(body, file)
+    flags = TableOptions.of(
+        axis,
+        classification=classification,
+        segmentation=segmentation,
+        other=other,
+        rank=rank,
+        ignore=ignore,
+        lower=lower,
+    )
     with options.connect() as client:
+        found = client.api.own_run(name)
+        table = read_table(file, flags, found.axis if found and found.checkpoints else None)
+        request = MetricImport.checked(
+            _import_body(table, epoch_offset) | {"skip_unmatched": skip_unmatched}, file
+        )
         path = f"/runs/{client.run(name).id}/metrics"
         report = client.api.http.fetch(ImportReport, "POST", path, request)
     report.warnings += table.warnings
     if as_json:
         print_json(report)
         return
-    say(f"Imported {counted(report.checkpoints, 'epoch')} into {name}.\n")
-    print_table(["column", "role"], report.columns.items())
+    say(f"Imported {counted(report.checkpoints, table.axis)} into {name}.\n")
+    better = table.directions()
+    rows = (
+        (n, role, better.get(n) if role != "ignored" else None)
+        for n, role in report.columns.items()
+    )
+    print_table(["column", "role", "better"], rows)
     for warning in report.warnings:
         say(f"Warning: {warning}", "yellow")
+
+
+def _import_body(table: "MetricTable", epoch_offset: int) -> dict[str, object]:
+    filled = [name for name, column in table.columns.items() if column.known.any()]
+    values, stated = table.to_columns(), table.stated
+    files = [table.files.get(epoch, "").rpartition("../")[2] or None for epoch in table.epochs]
+    return {
+        "axis": table.axis,
+        "epochs": [epoch + epoch_offset for epoch in table.epochs],
+        "files": files if table.files else None,
+        "columns": {name: values[name] for name in filled},
+        "roles": {name: stated.roles[name] for name in filled if name in stated.roles},
+        "directions": {
+            name: stated.directions[name] for name in filled if name in stated.directions
+        },
+    }

@@ -12,7 +12,7 @@ import typer
 from histopick.errors import InputError
 from histopick.files import atomic_write
 from histopick.schemas.runs import CheckpointInfo
-from histopick.schemas.selections import RoleOptions, Selection
+from histopick.schemas.selections import Selection, TableOptions
 from histopick_cli import options
 from histopick_cli.commands.select import run_named, table_path
 from histopick_cli.terminal import print_result
@@ -33,15 +33,31 @@ def report(
     ] = False,
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
+    other: options.Other = None,
     rank: options.Rank = None,
     ignore: options.Ignore = None,
+    lower: options.Lower = None,
+    axis: options.RowAxis = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write the picks and their charts as one HTML file, which works offline."""
+    """Write a selection and its charts as one HTML file, which works offline."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output must end in .html, and is {output}.")
-    roles, pictures = dict(RoleOptions.of(classification, segmentation, rank, ignore)), {}
+    roles, pictures = (
+        dict(
+            TableOptions.of(
+                axis,
+                classification=classification,
+                segmentation=segmentation,
+                other=other,
+                rank=rank,
+                ignore=ignore,
+                lower=lower,
+            )
+        ),
+        {},
+    )
     if path := table_path(source):
         from histopick.selection import select
 
@@ -107,7 +123,7 @@ def _pictures(client: "Client", run: "Run", selection: Selection) -> dict[str, s
     from histopick.pages import data_url
 
     pictures, http = {}, client.api.http
-    for epoch in sorted({pick.epoch for pick in selection.picks.values() if pick}):
+    for epoch in sorted({choice.epoch for choice in selection.choices().values()}):
         checkpoint = http.fetch(
             CheckpointInfo, "GET", route := f"/runs/{run.id}/checkpoints/{epoch}"
         )
@@ -115,5 +131,5 @@ def _pictures(client: "Client", run: "Run", selection: Selection) -> dict[str, s
             for name in result.pictures():
                 reply = http.send("GET", f"{route}/artifacts/{quote(evaluation)}/{name}")
                 url = data_url(reply.content, reply.headers["content-type"])
-                pictures[f"Epoch {epoch}, {evaluation}: {name}"] = url
+                pictures[f"{selection.axis.capitalize()} {epoch}, {evaluation}: {name}"] = url
     return pictures

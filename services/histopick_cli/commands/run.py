@@ -27,12 +27,12 @@ def list_(as_json: options.Json = False) -> None:
         say("There are no runs yet. Make one with `histopick evaluate`.")
     else:
         print_table(
-            ["name", "checkpoints", "last epoch", "created"],
+            ["name", "checkpoints", "last", "recommended", "created"],
             (
                 (
                     r.full_name,
                     r.checkpoints,
-                    r.last_epoch,
+                    *(e if e is None else f"{r.axis} {e}" for e in (r.last_epoch, r.recommended)),
                     r.created_at.astimezone().date(),
                 )
                 for r in runs
@@ -61,6 +61,7 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
             "profile": info.suite and info.suite.profile,
             "branch": info.suite and info.suite.branch,
             "precision": info.precision,
+            "repeats": info.repeats,
             "jobs": ", ".join(
                 f"{count} {state}" for state, count in progress.jobs.items() if count
             ),
@@ -77,7 +78,7 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
         )
     say()
     print_table(
-        ["epoch", "file", "loss", "weights", "evaluated"],
+        [info.axis, "file", "loss", "weights", "evaluated"],
         (
             (
                 c.epoch,
@@ -92,7 +93,7 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
     if aliases:
         say()
         moves = ((f"{a.created_at.astimezone():%Y-%m-%d %H:%M}", a.name, a.epoch) for a in aliases)
-        print_table(["since", "alias", "epoch"], moves)
+        print_table(["since", "alias", info.axis], moves)
     for warning in info.warnings:
         say(f"Warning: {warning}", "yellow")
 
@@ -137,7 +138,7 @@ def rewind(
         body = Rewind.checked({"to": to})
         after = client.api.http.fetch(RunInfo, "POST", f"/runs/{before.id}/rewind", body)
     dropped = before.checkpoints - after.checkpoints
-    print_result(as_json, after, f"Dropped {dropped} checkpoints after epoch {to}.")
+    print_result(as_json, after, f"Dropped {dropped} checkpoints after {after.axis} {to}.")
 
 
 @app.command()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from histopick.errors import InputError, NotFoundError
+from histopick.schemas.selections import TableOptions
 from histopick_cli import options
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import print_result
@@ -18,18 +19,26 @@ def select(
     source: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run, or a metric table.")],
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
+    other: options.Other = None,
     rank: options.Rank = None,
     ignore: options.Ignore = None,
+    lower: options.Lower = None,
+    axis: options.RowAxis = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Pick checkpoints from a run's scores, or from a table that you already have."""
-    roles = {
-        "classification": classification or [],
-        "segmentation": segmentation or [],
-        "rank": rank or [],
-        "ignore": ignore or [],
-    }
+    """Say which checkpoint to use, from a run's scores, or from a table that you already have."""
+    roles = dict(
+        TableOptions.of(
+            axis,
+            classification=classification,
+            segmentation=segmentation,
+            other=other,
+            rank=rank,
+            ignore=ignore,
+            lower=lower,
+        )
+    )
     if path := table_path(source):
         from histopick.selection import select
 

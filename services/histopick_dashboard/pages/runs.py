@@ -123,11 +123,12 @@ async def compare(visit: Visit, run: Annotated[list[int] | None, Query()] = None
         c.name.removesuffix(" (reported)") for c in (comparison.columns if comparison else ())
     )
     names = [name for name in dict.fromkeys(headings) if any(name in t for t in tables.values())]
-    chart = curves.of_runs(tables, names[:MOST_METRICS]) if names else None
-    scores = [
-        each for row in (comparison.rows if comparison else ()) for each in row.scores.items()
-    ]
-    best = {name: score.value for name, score in sorted(scores, key=lambda each: each[1].value)}
+    chart, best, rows = None, {}, comparison.rows if comparison else []
+    if comparison and names:
+        chart = curves.of_runs(tables, names[:MOST_METRICS], comparison.axis_title())
+    for column in comparison.columns if comparison else ():
+        scores = [row.scores[column.name].value for row in rows if column.name in row.scores]
+        best[column.name] = (min if column.direction == "lower" else max)(scores, default=None)
     return visit.page("compare.html", comparison=comparison, best=best, ids=ids, chart=chart)
 
 

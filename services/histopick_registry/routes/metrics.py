@@ -28,7 +28,7 @@ def get_metrics(caller: Authenticated, run_id: RowId) -> Columns:
 def export_metrics(caller: Authenticated, run_id: RowId) -> str:
     with caller.transaction() as scope:
         table = run_table(scope.db, scope.get(Run, run_id))
-    return to_csv(table.to_columns(), table.roles())
+    return to_csv(table)
 
 
 @router.post("/runs/{run_id}/metrics")
@@ -36,8 +36,8 @@ def import_metrics(caller: Authenticated, run_id: RowId, body: MetricImport) -> 
     """Record a table of metrics: all of it, or nothing."""
     with caller.transaction() as scope:
         run = scope.to_change(Run, run_id)
-        recorded = record_table(scope.db, run, body)
+        recorded, warnings = record_table(scope.db, run, body)
         scope.record(f"imported {some(body.columns)} into run {run.name}")
         roles = run_table(scope.db, run).roles()
     columns = {name: roles.get(name, "ignored") for name in body.columns}
-    return ImportReport(checkpoints=recorded, columns=columns)
+    return ImportReport(checkpoints=recorded, columns=columns, warnings=warnings)

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from histopick.errors import NotFoundError
 from histopick.schemas.common import Page
 from histopick.schemas.runs import AliasInfo, Prunable, Prune
-from histopick.schemas.selections import PickName
+from histopick.schemas.selections import AliasName
 from histopick_store import selections
 from histopick_store.aliases import current_aliases
 from histopick_store.blobs.collection import discard
@@ -27,8 +27,8 @@ def list_aliases(caller: Authenticated, run_id: RowId, paging: Paging) -> Page[A
 
 
 @router.get("/runs/{run_id}/aliases/{pick}")
-def get_alias(caller: Authenticated, run_id: RowId, pick: PickName) -> AliasInfo:
-    """Where a pick was when no score was last due."""
+def get_alias(caller: Authenticated, run_id: RowId, pick: AliasName) -> AliasInfo:
+    """Where the recommendation or a pick was when no score was last due."""
     with caller.transaction() as scope:
         run = scope.get(Run, run_id)
         if (alias := current_aliases(scope.db, run).get(pick)) is None:

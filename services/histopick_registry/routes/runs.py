@@ -10,7 +10,7 @@ from histopick.errors import ConflictError
 from histopick.schemas.common import Label, Name, Page
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick.schemas.runs import Rewind, RunCreate, RunInfo, RunOrder, RunSummary
-from histopick.schemas.selections import PickName
+from histopick.schemas.selections import AliasName
 from histopick.schemas.suites import Evaluation, Protocol, Suite
 from histopick.schemas.teams import Sharing
 from histopick_registry.suites import apply_suite
@@ -96,7 +96,7 @@ def rewind_run(caller: Authenticated, run_id: RowId, body: Rewind) -> RunInfo:
             )
         scope.db.execute(delete(Checkpoint).where(*later))
         reconcile(scope.db, run)
-        scope.record(f"rewound run {run.name} to epoch {body.to}")
+        scope.record(f"rewound run {run.name} to {run.axis} {body.to}")
         return _info(scope, run)
 
 
@@ -108,7 +108,7 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
     active = select(Job.run_id, Job.decisive, func.count()).group_by(Job.run_id, Job.decisive)
     active = active.where(Job.run_id.in_(ids), Job.state.in_(ACTIVE_STATES))
     jobs = Counter({(run_id, decisive): count for run_id, decisive, count in db.execute(active)})
-    picks: dict[int, dict[PickName, int | None]] = defaultdict(dict)
+    picks: dict[int, dict[AliasName, int | None]] = defaultdict(dict)
     for alias in aliases_of(db, ids):
         picks[alias.run_id][alias.name] = alias.epoch
     return [
@@ -121,6 +121,8 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
             checkpoints=count,
             last_epoch=last,
             jobs_left=jobs[run.id, True] + jobs[run.id, False],
+            axis=run.axis,
+            recommended=picks[run.id].pop("recommended", None),
             picks=picks[run.id],
             advice=latest_advice(run, run.expects_more or jobs[run.id, True] > 0),
             created_at=run.created_at,
@@ -131,11 +133,13 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
 
 
 def _info(scope: Scope, run: Run) -> RunInfo:
+    suite = None if run.suite is None else Suite.model_validate(run.suite)
     return RunInfo(
         **dict(_summaries(scope, [run])[0]),
-        suite=None if run.suite is None else Suite.model_validate(run.suite),
+        suite=suite,
         pool=run.pool,
         precision=run.precision,
+        repeats=(suite.settings().repeats or run.repeats) if suite else None,
         evaluations=[
             Evaluation(
                 name=evaluation.name,

@@ -6,11 +6,14 @@ import numpy as np
 
 from histopick.arrays import Array
 from histopick.benchmarks.attention_head import fit_attention_head
-from histopick.benchmarks.linear import classified, resampled_f1
-from histopick.datasets.splits import partition
-from histopick.evaluation.task import Outcome, Task
+from histopick.benchmarks.classifier import decisions, score_decisions
+from histopick.datasets.splits import Partition, repeated_splits
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import AttentionSettings
+from histopick.scores.classification import METRICS
+from histopick.scores.scorer import Predictions
 
 
 def evaluate(task: Task, settings: AttentionSettings) -> Outcome:
@@ -22,15 +25,16 @@ def evaluate(task: Task, settings: AttentionSettings) -> Outcome:
 def attention_probe(
     bags: list[Array], index: Index, settings: AttentionSettings, seed: int
 ) -> Outcome:
-    parts = partition(index, seed, settings.test_share, settings.validation_share)
-    fit = fit_attention_head(bags, parts, settings, seed)
-    outcome = classified(
-        parts,
-        *(np.exp(fit.head.log_probabilities(bags, p)) for p in (parts.validation, parts.test)),
+    repeats = [_predict(bags, parts, settings) for parts in repeated_splits(index, settings, seed)]
+    return score_decisions(repeats, METRICS, index, seed)
+
+
+def _predict(bags: list[Array], parts: Partition, settings: AttentionSettings) -> Predictions:
+    fit = fit_attention_head(bags, parts, settings)
+    validation, test = (
+        np.exp(fit.head.log_probabilities(bags, items)) for items in (parts.validation, parts.test)
     )
-    outcome.resampled = resampled_f1(outcome, index, seed)
-    outcome.details |= {"weight_decay": fit.weight_decay, "epochs": fit.epochs}
-    return outcome
+    return decisions(parts, validation, test, weight_decay=fit.weight_decay, epochs=fit.epochs)
 
 
 def _bag(task: Task, shard: Shard, most: int | None) -> Array:

@@ -59,7 +59,6 @@ def fit_attention_head(
     bags: Bags,
     parts: Partition,
     settings: AttentionSettings | SlideSettings,
-    seed: int,
     on_epoch: Callable[[], None] = lambda: None,
 ) -> Fit:
     """The decay and the epoch with the lowest validation loss."""
@@ -67,7 +66,7 @@ def fit_attention_head(
     train, labels = torch.from_numpy(parts.train), torch.from_numpy(parts.labels).to(device)
     fits = []
     for decay in settings.weight_decays:
-        torch.manual_seed(seed)
+        torch.manual_seed(parts.seed)
         head = AttentionHead(mean, std, settings.hidden, settings.heads, len(parts.classes))
         optimiser = torch.optim.Adam(
             head.to(device).parameters(), settings.learning_rate, weight_decay=decay, fused=True

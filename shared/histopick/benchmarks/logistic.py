@@ -9,13 +9,16 @@ from scipy.special import log_softmax
 from sklearn.preprocessing import StandardScaler
 
 from histopick.arrays import Array
-from histopick.benchmarks.linear import classified
-from histopick.datasets.splits import partition
-from histopick.evaluation.task import Outcome, Task
+from histopick.benchmarks.classifier import decisions, score_decisions
+from histopick.datasets.splits import Partition, repeated_splits
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LogisticSettings
-from histopick.scores.bootstrap import WeightedAuc, resamples
+from histopick.scores import classification
+from histopick.scores.scorer import Metric, Predictions
 
+METRICS: dict[str, Metric] = {"auc": classification.mean_auc} | classification.METRICS
 GRADIENT_TOLERANCE = 1e-5
 TYPICAL_CURVATURE = 0.05  # p(1 − p) of a tile, once the model is fairly sure of most
 
@@ -36,7 +39,15 @@ def evaluate(task: Task, settings: LogisticSettings) -> Outcome:
 
 
 def logistic_probe(features: Array, index: Index, settings: LogisticSettings, seed: int) -> Outcome:
-    parts = partition(index, seed, settings.test_share, settings.validation_share)
+    # The fit draws nothing, so a dataset that fixes all its parts needs only one.
+    splits = {
+        (p.train.tobytes(), p.test.tobytes()): p for p in repeated_splits(index, settings, seed)
+    }
+    repeats = [_predict(features, parts, settings) for parts in splits.values()]
+    return score_decisions(repeats, METRICS, index, seed)
+
+
+def _predict(features: Array, parts: Partition, settings: LogisticSettings) -> Predictions:
     scaler = StandardScaler().fit(features[parts.train])
     train, validation, test = (
         scaler.transform(features[part]) for part in (parts.train, parts.validation, parts.test)
@@ -47,11 +58,7 @@ def logistic_probe(features: Array, index: Index, settings: LogisticSettings, se
         key=lambda model: model.log_probabilities(validation)[correct].mean(),
     )
     on_validation, on_test = (np.exp(best.log_probabilities(part)) for part in (validation, test))
-    outcome = classified(parts, on_validation, on_test)
-    outcome.details["strength"] = best.strength
-    auc = WeightedAuc(parts.labels[parts.test], on_test)
-    outcome.resampled = list(map(auc, resamples(parts.test, index.groups, seed)))
-    return outcome
+    return decisions(parts, on_validation, on_test, strength=best.strength)
 
 
 def path(

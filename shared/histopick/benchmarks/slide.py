@@ -11,11 +11,12 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.benchmarks.attention_head import Bags, fit_attention_head
 from histopick.datasets.splits import Partition, slide_splits
-from histopick.evaluation.task import Outcome, Task
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import SlideSettings
-from histopick.scores.bootstrap import WeightedAuc, resamples
 from histopick.scores.classification import mean_auc
+from histopick.scores.scorer import Predictions, score
 from histopick.slides.pictures import heat_map
 from histopick.slides.places import places_from_csv
 
@@ -67,26 +68,20 @@ def slide_probe(
     attention = {}
 
     def predict(number: int, parts: Partition) -> Array:
-        head = fit_attention_head(bags, parts, settings, seed + number, partial(advance, 0)).head
+        head = fit_attention_head(bags, parts, settings, partial(advance, 0)).head
         if number == 0:
             attention.update({item: head.weights(bags[item]) for item in _of_each_class(parts)})
         return np.exp(head.log_probabilities(bags, parts.test))
 
-    pieces = []
+    repeats = []
     for number, parts in enumerate(splits):
         compute = partial(predict, number, parts)
-        pieces.append(np.array(kept(f"split {number}", compute) if number else compute()))
+        probabilities = np.array(kept(f"split {number}", compute) if number else compute())
+        values = {"labels": parts.labels[parts.test], "probabilities": probabilities}
+        repeats.append(Predictions(parts.test, values))
         advance(1)
-    items, probabilities = np.concatenate([parts.test for parts in splits]), np.concatenate(pieces)
-    labels = splits[0].labels[items]
-    outcome = Outcome(
-        scores={"auc": mean_auc(labels, probabilities)},
-        details={"classes": splits[0].classes, "slides": len(bags)},
-        samples={"items": items, "labels": labels, "probabilities": probabilities},
-        resampled=list(
-            map(WeightedAuc(labels, probabilities), resamples(items, index.groups, seed))
-        ),
-    )
+    outcome = score(repeats, {"auc": mean_auc}, index.groups, seed, pooled=True)
+    outcome.details = {"classes": splits[0].classes, "slides": len(bags)}
     return outcome, attention
 
 

@@ -11,22 +11,23 @@ from histopick.charts.style import COLOURS, CONFIG, INK, picks_by_epoch, value_a
 from histopick.schemas.selections import Columns, Selection
 from histopick.selection import dual_metric
 from histopick.selection.curves import LEAST_POINTS, fit_curve
-from histopick.tables.names import is_alpha
 
 FEW_POINTS = 20  # so few are each marked, lest the line between them pass for measurements
 
-_EPOCH = {
-    "field": "epoch",
-    "type": "quantitative",
-    "title": "Epoch",
-    "scale": {"zero": False, "nice": False},
-    "axis": {"tickMinStep": 1, "format": "d", "grid": False},
-}
+
+def _time(axis: str) -> Spec:
+    return {
+        "field": axis,
+        "type": "quantitative",
+        "title": axis.capitalize(),
+        "scale": {"zero": False, "nice": False},
+        "axis": {"tickMinStep": 1, "format": "d", "grid": False},
+    }
 
 
 def loss(selection: Selection, column: str) -> Spec:
     series = _series(selection, {column: np.array(selection.table[column], float)})
-    line = _layer(series, {"type": "line", "color": INK}, "Loss")
+    line = _layer(series, selection.axis, {"type": "line", "color": INK}, "Loss")
     return {"width": "container", "height": 150, "layer": [line, *_pick_lines(selection)]}
 
 
@@ -34,7 +35,9 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
     curves = {}
     for name in columns:
         values = _values(selection, name)
-        values = dual_metric.closeness_to_one(values) if is_alpha(name) else values
+        better = selection.directions.get(name)
+        values = dual_metric.closeness_to_one(values) if better == "near_one" else values
+        values = -values if better == "lower" else values
         if (known := np.isfinite(values)).any():
             values[known] = dual_metric.min_max(values[known])
         curves[name] = values.round(4)
@@ -52,7 +55,7 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
         "legend": legend | {"symbolStrokeWidth": 2.5, "symbolSize": 400},
     }
     place = {
-        "x": _EPOCH,
+        "x": _time(selection.axis),
         "y": value_axis(
             f"{'Smoothed and scaled' if selection.smooth else 'Scaled'}, higher is better"
         ),
@@ -61,7 +64,7 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
     colour = {"color": metric | {"scale": {"domain": columns}}}
     tooltip = {"content": "data"}  # formatting one for each point doubles the time to draw
     lines = {
-        **_flat(_series(selection, curves)),
+        **_flat(_series(selection, curves), selection.axis),
         "params": [
             {"name": "shown", "select": {"type": "point", "fields": ["metric"]}, "bind": "legend"}
         ],
@@ -72,7 +75,9 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
         | {"strokeDash": metric | {"scale": {"domain": columns, "range": dashes}}},
     }
     points = {
-        **_flat(_series(selection, {n: v for n, v in curves.items() if _has_few(v)})),
+        **_flat(
+            _series(selection, {n: v for n, v in curves.items() if _has_few(v)}), selection.axis
+        ),
         "mark": {"type": "circle", "size": 30, "tooltip": tooltip},
         "encoding": place | shown | colour,
     }
@@ -87,35 +92,39 @@ def raw(selection: Selection, columns: list[str]) -> Spec:
         values = np.array(selection.table[name], float)
         measured = _series(selection, {name: values})
         curve = _series(selection, {name: _values(selection, name)})
-        points = [_layer(measured, dots)] if selection.smooth or _has_few(values) else []
-        line = _layer(curve, {"type": "line", "color": COLOURS[0]})
+        points = (
+            [_layer(measured, selection.axis, dots)] if selection.smooth or _has_few(values) else []
+        )
+        line = _layer(curve, selection.axis, {"type": "line", "color": COLOURS[0]})
         panels[name] = [*points, line, *_pick_lines(selection)]
     return _side_by_side(panels)
 
 
-def of_runs(tables: Mapping[str, Columns], columns: list[str]) -> Spec:
+def of_runs(tables: Mapping[str, Columns], columns: list[str], axis: str) -> Spec:
     colour = {"field": "run", "title": None, "scale": {"domain": list(tables)}}
     panels = {}
     for name in columns:
         series = [
-            {"run": run, "epoch": t["epoch"], "value": t[name]}
+            {"run": run, axis: t["epoch"], "value": t[name]}
             for run, t in tables.items()
             if name in t
         ]
-        panels[name] = [_layer(series, {"type": "line", "point": {"size": 16}}, color=colour)]
+        panels[name] = [_layer(series, axis, {"type": "line", "point": {"size": 16}}, color=colour)]
     return _side_by_side(panels) | {"config": CONFIG}
 
 
-def _layer(series: list[Spec], mark: Spec, title: str | None = None, **channels: Spec) -> Spec:
+def _layer(
+    series: list[Spec], axis: str, mark: Spec, title: str | None = None, **channels: Spec
+) -> Spec:
     return {
-        **_flat(series),
+        **_flat(series, axis),
         "mark": mark | {"tooltip": True},
-        "encoding": {"x": _EPOCH, "y": value_axis(title), **channels},
+        "encoding": {"x": _time(axis), "y": value_axis(title), **channels},
     }
 
 
-def _flat(series: list[Spec]) -> Spec:
-    steps = [{"flatten": ["epoch", "value"]}, {"filter": "isValid(datum.value)"}]
+def _flat(series: list[Spec], axis: str) -> Spec:
+    steps = [{"flatten": [axis, "value"]}, {"filter": "isValid(datum.value)"}]
     return {"data": {"values": series}, "transform": steps}
 
 
@@ -136,7 +145,8 @@ def _side_by_side(panels: dict[str, list[Spec]]) -> Spec:
 def _values(selection: Selection, name: str) -> Array:
     values, epochs = np.array(selection.table[name], float), np.array(selection.table["epoch"])
     if selection.smooth and (known := np.isfinite(values)).sum() >= LEAST_POINTS:
-        values[known] = fit_curve(epochs[known], values[known]).mean
+        sign = -1 if selection.directions.get(name) == "lower" else 1
+        values[known] = fit_curve(epochs[known], values[known], sign).mean_at(epochs[known])
     return values
 
 
@@ -144,7 +154,7 @@ def _series(selection: Selection, columns: dict[str, Array]) -> list[Spec]:
     return [
         {
             "metric": name,
-            "epoch": selection.table["epoch"],
+            selection.axis: selection.table["epoch"],
             "value": [value if math.isfinite(value) else None for value in values.tolist()],
         }
         for name, values in columns.items()
@@ -156,7 +166,7 @@ def _pick_lines(selection: Selection) -> list[Spec]:
     epochs = [epoch or 0 for epoch in selection.table["epoch"]]
     middle = (epochs[0] + epochs[-1]) / 2
     values = [
-        {"epoch": epoch, "name": name, "line": line, "late": (epoch or 0) > middle}
+        {selection.axis: epoch, "name": name, "line": line, "late": (epoch or 0) > middle}
         for line, (epoch, name) in enumerate(picks_by_epoch(selection).items())
     ]
     text = {"type": "text", "baseline": "bottom", "fontSize": 11, "color": INK, "y": 0}
@@ -166,8 +176,8 @@ def _pick_lines(selection: Selection) -> list[Spec]:
     }
     rule: Spec = {"type": "rule", "color": INK, "strokeDash": [2, 2]}
     rule |= {"y": {"expr": "-13 * datum.line"}, "y2": "height"}
-    data = {"data": {"values": values}}
+    data, x = {"data": {"values": values}}, _time(selection.axis)
     return [
-        data | {"mark": rule, "encoding": {"x": _EPOCH}},
-        data | {"mark": text, "encoding": {"x": _EPOCH, "text": {"field": "name"}}},
+        data | {"mark": rule, "encoding": {"x": x}},
+        data | {"mark": text, "encoding": {"x": x, "text": {"field": "name"}}},
     ]

@@ -7,7 +7,7 @@ from itertools import chain, product, zip_longest
 from histopick.charts import MOST_METRICS, curves
 from histopick.charts.rendering import Spec
 from histopick.charts.style import COLOURS, CONFIG, INK, picks_by_epoch, value_axis
-from histopick.schemas.selections import Selection
+from histopick.schemas.selections import BENCHMARK_ROLES, Selection
 from histopick.tables.names import words
 from histopick.wording import pick_title
 
@@ -30,7 +30,9 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
         figures["metrics"] = (curves.raw if raw else curves.scaled)(selection, benchmarks + ranks)
     if ranks and benchmarks:
         figures["grid"] = _grid(selection, ranks, benchmarks)
-    if any(selection.picks.values()) and (held_out := _held_out(selection))["data"]["values"]:
+    if (best := selection.recommended) and (held_out := _held_out(selection, best.final_epoch))[
+        "data"
+    ]["values"]:
         figures["held_out"] = held_out
     return {name: spec | {"config": CONFIG} for name, spec in figures.items()}
 
@@ -38,9 +40,7 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
 def charted_metrics(selection: Selection) -> list[str]:
     """Those that vote. Of too many, each role gets its turn."""
     roles = selection.columns
-    by_role = (
-        [n for n in roles if roles[n] == r] for r in ("rank", "classification", "segmentation")
-    )
+    by_role = ([n for n in roles if roles[n] == r] for r in ("rank", *BENCHMARK_ROLES))
     kept = [name for name in chain.from_iterable(zip_longest(*by_role)) if name][:MOST_METRICS]
     return [name for name in roles if name in kept]
 
@@ -76,7 +76,7 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
             {
                 "rank": rank,
                 "benchmark": benchmark,
-                "epoch": epoch,
+                selection.axis: epoch,
                 "score": score,
                 "value": value,
                 "pick": picked.get(epoch),
@@ -90,9 +90,9 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
         "y": value_axis(None) | few_ticks,
     }
     colour = {
-        "field": "epoch",
+        "field": selection.axis,
         "type": "quantitative",
-        "title": "Epoch",
+        "title": selection.axis.capitalize(),
         "scale": {"scheme": {"name": "viridis", "extent": [0, 0.9]}},
     }
     dots = {
@@ -116,9 +116,9 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
     }
 
 
-def _held_out(selection: Selection) -> Spec:
-    epochs = {name: pick.epoch for name, pick in selection.picks.items() if pick}
-    table, final = selection.table, max(p.final_epoch for p in selection.picks.values() if p)
+def _held_out(selection: Selection, final: int) -> Spec:
+    epochs = {name: choice.epoch for name, choice in selection.choices().items()}
+    table = selection.table
     values = [
         {
             "task": task,

@@ -51,7 +51,6 @@ def value_axis(title: str | None) -> Spec:
 
 def picks_by_epoch(selection: Selection) -> dict[float | None, str]:
     titles: dict[float | None, list[str]] = defaultdict(list)
-    for name, pick in selection.picks.items():
-        if pick:
-            titles[pick.epoch].append(pick_title(name))
+    for name, choice in selection.choices().items():
+        titles[choice.epoch].append(pick_title(name))
     return {epoch: ", ".join(picks) for epoch, picks in titles.items()}

@@ -14,7 +14,15 @@ from histopick.encoders.discovery import find_one_checkpoint
 from histopick.environment import check_limit
 from histopick.errors import ForbiddenError, InputError
 from histopick.schemas.common import MAX_VALUE
-from histopick.schemas.selections import Columns, Role, RoleOptions, Selection, SelectionRequest
+from histopick.schemas.selections import (
+    Axis,
+    ColumnNames,
+    Columns,
+    Role,
+    Selection,
+    SelectionRequest,
+    TableOptions,
+)
 
 if TYPE_CHECKING:
     from histopick.client.suites import Data
@@ -137,14 +145,25 @@ class Run:
         self,
         smooth: bool = False,
         *,
-        classification: str | Iterable[str] = (),
-        segmentation: str | Iterable[str] = (),
-        rank: str | Iterable[str] = (),
-        ignore: str | Iterable[str] = (),
+        classification: ColumnNames = (),
+        segmentation: ColumnNames = (),
+        other: ColumnNames = (),
+        rank: ColumnNames = (),
+        ignore: ColumnNames = (),
+        lower: ColumnNames = (),
+        axis: Axis | None = None,
     ) -> Selection:
-        """Pick from the scores so far, without waiting. See `provisional`."""
+        """As `histopick.select`, on the scores so far and without waiting. See `provisional`."""
         self._spool.flush()
-        options = RoleOptions.of(classification, segmentation, rank, ignore)
+        options = TableOptions.of(
+            axis,
+            classification=classification,
+            segmentation=segmentation,
+            other=other,
+            rank=rank,
+            ignore=ignore,
+            lower=lower,
+        )
         return self._api.select(SelectionRequest(run=self.id, smooth=smooth, **dict(options)))
 
     def metrics(self) -> Columns:

@@ -1,15 +1,16 @@
 """Training, validation and test parts: the same for every checkpoint, so scores are paired."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from histopick.arrays import Array
 from histopick.errors import InputError, some
 from histopick.schemas.datasets import Index
-from histopick.schemas.settings import SlideSettings
+from histopick.schemas.settings import SlideSettings, SplitSettings
 
 GROUP_DRAWS = 200
+SEED_STRIDE = 0x9E3779B1  # between repeats; large, so that neighbouring seeds share none
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Partition:
     validation: Array
     test: Array
     warnings: list[str]
+    seed: int  # for the head that is trained on it
 
 
 def partition(
@@ -74,13 +76,29 @@ def partition(
         warnings.append(f"its test split has no {some(classes[c] for c in untested)}.")
 
     train, validation, test = (np.flatnonzero(splits == name) for name in ("train", "val", "test"))
-    return Partition(classes, labels, train, validation, test, warnings)
+    return Partition(classes, labels, train, validation, test, warnings, seed)
+
+
+def repeated_splits(
+    index: Index, settings: SplitSettings, seed: int, *, validate: bool = True
+) -> list[Partition]:
+    """One for each repeat. What the dataset fixes, such as an official test set, is in all."""
+    seeds = [(seed + number * SEED_STRIDE) % 2**32 for number in range(settings.repeats or 1)]
+    validation_share = settings.validation_share if validate else None
+    return [partition(index, each, settings.test_share, validation_share) for each in seeds]
+
+
+def warnings_of(splits: list[Partition]) -> list[str]:
+    return list(dict.fromkeys(warning for parts in splits for warning in parts.warnings))
 
 
 def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Partition]:
     """Independent draws, in each of which every class is tested."""
     shares = settings.test_share, settings.validation_share
-    splits = [partition(index, seed * 100 + n, *shares, "slide") for n in range(settings.splits)]
+    splits = [
+        replace(partition(index, seed * 100 + n, *shares, "slide"), seed=seed + n)
+        for n in range(settings.splits)
+    ]
     for number, parts in enumerate(splits, start=1):
         if untested := set(parts.classes) - {parts.classes[c] for c in parts.labels[parts.test]}:
             raise InputError(

@@ -8,25 +8,18 @@ from pathlib import Path
 from typing import get_args
 
 from histopick.errors import HistopickError, InputError, from_os_error, some
+from histopick.filenames import EPOCH, number_in, numbers_in
 from histopick.files import walk
-from histopick.schemas.selections import PickName, RoleOptions
+from histopick.schemas.selections import AliasName, TableOptions
 
 HUB_PREFIX, RANDOM_PREFIX = "hf:", "random:"
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
-_ALIASES = (*get_args(PickName), "final")
+_ALIASES = (*get_args(AliasName), "final")
 STORED = re.compile(rf"(.+)@({'|'.join(_ALIASES)}|[0-9]{{1,15}})", re.S)
 
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS = re.compile(r".*\.(pth|pt|ckpt|safetensors|pth\.tar)|pytorch_model\.bin", re.I)
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state)(_\d+)?\.pth?", re.I)
-_EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[=_-]?(\d+)", re.I)
-# As in `acc0.85`, `dinov2`, `vits16`, `patch16_224`, `seed42` and a date.
-_OTHER_NUMBERS = re.compile(
-    r"\d+\.\d+|v\d+|(vit|deit)[_-]?([tsblhg]|tiny|small|base)(8|14|16|32)(?!\d)"
-    r"|patch\d+(_224|_256|_384|_518)?"
-    r"|(?<![a-z])(acc|auc|loss|seed|fold|rank|fp|bf)[=_-]?\d+(\.\d+)?|20\d\d-\d\d-\d\d",
-    re.I,
-)
 _SHARD = re.compile(r"model_.*\.rank_\d+\.pth", re.I)
 
 PathLike = str | os.PathLike[str]
@@ -42,11 +35,11 @@ class CheckpointFile:
     def epoch_in_name(self) -> int | None:
         if self.is_in_a_cache:
             return self.epoch
-        own = _number_in(self.path.stem)
+        own = number_in(self.path.stem)
         return _epoch_of_folder(self.path) if own is None else own
 
     def has_several_numbers(self) -> bool:
-        return not self.is_in_a_cache and len(_numbers_in(self.path.stem)) > 1
+        return not self.is_in_a_cache and len(numbers_in(self.path.stem)) > 1
 
 
 Resolver = Callable[[str, str], CheckpointFile]  # given the two halves of `RUN@PICK`
@@ -91,7 +84,7 @@ def losses_in_dino_log(folder: Path) -> dict[int, float]:
     from histopick.tables.reading import read_table
 
     try:
-        log = read_table(folder / "log.txt", RoleOptions()).to_columns()
+        log = read_table(folder / "log.txt", TableOptions()).to_columns()
     except HistopickError:
         return {}  # the loss is only shown, so a missing or foreign log is no reason to stop
     losses = zip(log["epoch"], log.get("train_loss", []), strict=False)
@@ -116,7 +109,7 @@ def _find(source: str, resolve: Resolver) -> list[CheckpointFile]:
     try:
         if path.is_file():
             # `epoch5/model.pth` is told from its neighbours by its folder.
-            by_folder = _number_in(path.stem) is None and _epoch_of_folder(path) is not None
+            by_folder = number_in(path.stem) is None and _epoch_of_folder(path) is not None
             label = f"{path.absolute().parent.name}/{path.name}" if by_folder else path.name
             files = [CheckpointFile(path, label)]
         else:
@@ -147,21 +140,12 @@ def _is_hub_twin(path: Path) -> bool:
     return path.name == _HUB_WEIGHTS[1] and path.with_name(_HUB_WEIGHTS[0]).exists()
 
 
-def _number_in(name: str) -> int | None:
-    return int(numbers[-1]) if (numbers := _numbers_in(name)) else None
-
-
-def _numbers_in(name: str) -> list[str]:
-    """Those that could be its epoch."""
-    return _EPOCH.findall(name) or re.findall(r"\d+", _OTHER_NUMBERS.sub("_", name))
-
-
 def _epoch_of_folder(file: Path) -> int | None:
     """A folder that holds numbered checkpoints is a run's, so the 3 of `exp3` is no epoch."""
     folder = file.absolute().parent
-    beside = (_number_in(path.stem) for path in folder.glob("[!.]*") if _is_weights(path.name))
-    is_an_epochs = _EPOCH.fullmatch(folder.name) or all(number is None for number in beside)
-    return _number_in(folder.name) if is_an_epochs else None
+    beside = (number_in(path.stem) for path in folder.glob("[!.]*") if _is_weights(path.name))
+    is_an_epochs = EPOCH.fullmatch(folder.name) or all(number is None for number in beside)
+    return number_in(folder.name) if is_an_epochs else None
 
 
 def _natural(label: str) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from histopick.benchmarks.nuclei import planning as nuclei
-from histopick.datasets.splits import partition, slide_splits
+from histopick.datasets.splits import repeated_splits, slide_splits, warnings_of
 from histopick.schemas.datasets import DatasetKind, Index, Manifest
 from histopick.schemas.selections import Role
 from histopick.schemas.settings import (
@@ -42,7 +42,7 @@ def _only_itself(name: str, settings: Any, manifest: Manifest) -> Variants:
 
 
 def _check_classes(index: Index, settings: SplitSettings, seed: int) -> list[str]:
-    return partition(index, seed, settings.test_share, settings.validation_share).warnings
+    return warnings_of(repeated_splits(index, settings, seed))
 
 
 def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]:
@@ -63,6 +63,7 @@ class Method:
     # Raises if the data cannot serve, before any costly work; otherwise gives warnings.
     check: Callable[[Index, Any, int], list[str]] | None = None
     variants: Callable[[str, Any, Manifest], Variants] = _only_itself
+    is_cheap: bool = False  # its head costs little beside the embedding, so it is repeated
     version: int = 1  # raise it when the same input would get another score
 
     def metric_names(self, evaluation: str, votes: bool) -> dict[str, str]:
@@ -90,6 +91,7 @@ METHODS: dict[str, Method] = {
         "f1",
         ("balanced_accuracy", "auc", "knn_accuracy", "ece"),
         check=_check_classes,
+        is_cheap=True,
     ),
     "attention": Method(
         "classification",
@@ -100,6 +102,7 @@ METHODS: dict[str, Method] = {
         ("balanced_accuracy", "auc", "ece"),
         work=_embeds_bags,
         check=_check_classes,
+        is_cheap=True,
     ),
     "logistic": Method(
         "classification",
@@ -109,6 +112,7 @@ METHODS: dict[str, Method] = {
         "auc",
         ("f1", "balanced_accuracy", "ece"),
         check=_check_classes,
+        is_cheap=True,
     ),
     "slide": Method(
         "classification",

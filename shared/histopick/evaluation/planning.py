@@ -8,7 +8,7 @@ from histopick.errors import InputError, some
 from histopick.evaluation.methods import METHODS, Method
 from histopick.files import digest_of
 from histopick.schemas.datasets import DatasetKind, Index, Manifest, Shard
-from histopick.schemas.settings import Precision, SampleSettings, Settings
+from histopick.schemas.settings import Precision, SampleSettings, Settings, SplitSettings
 from histopick.schemas.suites import HELD_OUT, Evaluation, Protocol, Suite
 
 MAGNIFICATION_TOLERANCE = math.sqrt(2)  # halfway to the next power of a microscope
@@ -122,8 +122,12 @@ def benchmark_method(name: str, asked: str | None, kind: DatasetKind, subject: o
 
 
 def section_of(settings: Settings, method: Method) -> SampleSettings:
+    """With the repeats that apply to it: its own, or for a cheap method the config's."""
     section: SampleSettings = getattr(settings, method.section)
-    return section
+    if not isinstance(section, SplitSettings):
+        return section
+    repeats = section.repeats or (settings.repeats if method.is_cheap else None)
+    return section.model_copy(update={"repeats": None if repeats == 1 else repeats})
 
 
 def total_work(stages: Iterable[Mapping[str, int]]) -> int:

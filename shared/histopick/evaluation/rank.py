@@ -10,7 +10,8 @@ from torch import nn
 from histopick.arrays import Array
 from histopick.dino.augment import Augmentation
 from histopick.environment import cores
-from histopick.evaluation.task import Outcome, Task
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.rank import metrics, spectra
 from histopick.schemas.datasets import Shard
 from histopick.schemas.settings import LidarSettings, RankSettings

@@ -1,4 +1,4 @@
-"""One checkpoint on one dataset: what a method works with, and what it gives back."""
+"""One checkpoint on one dataset: what a method works with."""
 
 import pkgutil
 import shutil
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from histopick.encoders.branch import Branch
 from histopick.encoders.embedding import Embedder
 from histopick.errors import HistopickError
 from histopick.evaluation.methods import METHODS
+from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.planning import section_of
 from histopick.files import atomic_write, digest_of
 from histopick.schemas.datasets import Shard
@@ -24,18 +24,6 @@ from histopick.schemas.settings import Settings
 from histopick.schemas.suites import Protocol
 
 EMBEDDING_VERSION = 1  # raise it when the same weights and tiles would give other features
-
-
-@dataclass
-class Outcome:
-    scores: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)
-    samples: dict[str, Array] = field(default_factory=dict)  # per-sample outcomes, stored as a blob
-    files: dict[str, bytes] = field(default_factory=dict)  # pictures to keep, by name
-    resampled: list[float] = field(default_factory=list)  # the main score, by `scores.bootstrap`
-    warnings: list[str] = field(default_factory=list)
-    # What the file, and not the protocol, decided. Scores of different variants do not compare.
-    variant: str = ""
 
 
 @dataclass
@@ -112,13 +100,13 @@ class Task:
         mapped: Array = np.load(path, mmap_mode="r")
         return mapped
 
-    def save_progress(self, state: bytes) -> None:
+    def save_progress(self, name: str, state: bytes) -> None:
         """For this evaluation's next attempt, should this one be killed."""
-        with atomic_write(self._scratch_folder / "progress") as file:
+        with atomic_write(self._scratch_folder / name) as file:
             file.write(state)
 
-    def saved_progress(self) -> bytes | None:
-        path = self._scratch_folder / "progress"
+    def saved_progress(self, name: str) -> bytes | None:
+        path = self._scratch_folder / name
         return path.read_bytes() if path.exists() else None
 
     def discard_scratch(self) -> None:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from histopick.charts import MOST_METRICS
 from histopick.errors import counted
 from histopick.schemas.selections import Selection
-from histopick.wording import duration, number, pick_title, ranges
+from histopick.wording import duration, grounds, number, pick_title, ranges, signed
 
 
 @cache
@@ -23,7 +23,8 @@ def templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        f.__name__: f for f in (counted, duration, number, pick_title, ranges, score_rows)
+        f.__name__: f
+        for f in (counted, duration, grounds, number, pick_title, ranges, score_rows, signed)
     }
     environment.globals["most_metrics"] = MOST_METRICS
     return environment

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, Field
 
+from histopick.schemas.selections import Axis, Direction
+
 
 class Estimate(BaseModel):
     value: float
@@ -12,13 +14,17 @@ class Estimate(BaseModel):
 class ComparedColumn(BaseModel):
     name: str
     held_out: bool
+    direction: Direction = "higher"
     protocol: str | None = Field(description="What its scores have in common; null if reported.")
 
 
 class ComparedRow(BaseModel):
     run: str
-    pick: str = Field(description="A pick, `final`, or `reference` for a run of one checkpoint.")
+    pick: str = Field(
+        description="`recommended`, a pick, `final`, or `reference` for a run of one checkpoint."
+    )
     epoch: int
+    axis: Axis = "epoch"
     scores: dict[str, Estimate]
 
 
@@ -26,3 +32,6 @@ class Comparison(BaseModel):
     columns: list[ComparedColumn]
     rows: list[ComparedRow]
     warnings: list[str]
+
+    def axis_title(self) -> str:
+        return " or ".join(sorted({row.axis for row in self.rows})) or "epoch"

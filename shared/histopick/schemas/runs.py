@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from histopick.schemas.common import Digest, Epoch, FileName, Label, Named, Request, Value
-from histopick.schemas.selections import Advice, PickName, Role
+from histopick.schemas.selections import Advice, AliasName, Axis, Direction, PickName, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import Evaluation, Suite
 from histopick.schemas.teams import Owned
@@ -23,6 +23,8 @@ class RunSummary(Owned):
     checkpoints: int
     last_epoch: int | None
     jobs_left: int
+    axis: Axis = Field("epoch", description="What the fields named `epoch` count.")
+    recommended: int | None = Field(None, description="The epoch that its alias points to.")
     picks: dict[PickName, int] = Field(description="The epochs that the aliases point to.")
     advice: Advice | None
     created_at: datetime
@@ -32,6 +34,7 @@ class RunInfo(RunSummary):
     suite: Suite | None
     pool: Pool | None
     precision: Precision | None
+    repeats: int | None = Field(None, description="How many a cheap benchmark's score averages.")
     evaluations: list[Evaluation]
     warnings: list[str]
 
@@ -41,7 +44,7 @@ class Rewind(Request):
 
 
 class AliasInfo(BaseModel):
-    name: PickName
+    name: AliasName
     epoch: int | None = Field(description="Null once there is no such pick.")
     weights: str | None
     created_at: datetime
@@ -101,6 +104,8 @@ class MetricImport(Request):
     )
     columns: dict[Label, list[Value | None]]
     roles: dict[Label, Role] = {}
+    directions: dict[Label, Direction] = {}
+    axis: Axis | None = Field(None, description="What `epochs` counts. An empty run takes it on.")
     skip_unmatched: bool = Field(False, description="Drop rows that match no checkpoint.")
 
     @property
@@ -117,6 +122,8 @@ class MetricImport(Request):
         lists = [self.epochs, self.files, *self.columns.values()]
         if not self.rows or any(v is not None and len(v) != self.rows for v in lists):
             raise ValueError("give epochs or files, and columns of the same length")
+        if unknown := self.directions.keys() - self.columns.keys():
+            raise ValueError(f"directions: {min(unknown)!r} is not among the columns")
         return self
 
 

@@ -8,27 +8,37 @@ from pydantic import BaseModel, Field
 from histopick.schemas.common import Id, Request
 from histopick.schemas.suites import HELD_OUT
 
-Role = Literal["classification", "segmentation", "rank", "ignored"]
+Role = Literal["classification", "segmentation", "other", "rank", "ignored"]
+Direction = Literal["higher", "lower", "near_one"]  # which values are better
+Axis = Literal["epoch", "step"]
 PickName = Literal["all_round", "classification", "segmentation"]
+AliasName = Literal["recommended", PickName]
+Verdict = Literal["clear", "likely", "keep_final"]
 Columns = dict[str, list[int | float | None]]
+ColumnNames = str | Iterable[str]
+
+BENCHMARK_ROLES: tuple[Role, ...] = ("classification", "segmentation", "other")
 
 
-class RoleOptions(Request):
-    """Columns that have another role than their names suggest."""
+class TableOptions(Request):
+    """How to read a table, where its columns' names would suggest otherwise."""
 
     classification: list[str] = []
     segmentation: list[str] = []
+    other: list[str] = Field([], description="Benchmarks that vote in `recommended` alone.")
     rank: list[str] = []
-    ignore: list[str] = []
+    ignore: list[str] = Field([], description="Columns, or whole benchmarks.")
+    lower: list[str] = Field([], description="Columns in which lower is better.")
+    axis: Axis | None = None
 
     @classmethod
-    def of(cls, *columns: str | Iterable[str] | None) -> Self:
-        """From one name or several for each field, in the fields' order."""
-        lists = ([given] if isinstance(given, str) else list(given or ()) for given in columns)
-        return cls.checked(dict(zip(RoleOptions.model_fields, lists, strict=True)))
+    def of(cls, axis: str | None = None, **columns: ColumnNames | None) -> Self:
+        """From one name or several for each field."""
+        lists = {k: [v] if isinstance(v, str) else list(v or ()) for k, v in columns.items()}
+        return cls.checked({"axis": axis, **lists})
 
 
-class SelectionRequest(RoleOptions):
+class SelectionRequest(TableOptions):
     run: Id
     allow_empty: bool = Field(False, description="Give null picks where none can be made.")
     smooth: bool = Field(False, description="Run the algorithm on denoised curves.")
@@ -62,9 +72,32 @@ class Pick(BaseModel):
     final_epoch: int = Field(
         description="The last checkpoint that has the pick's benchmark scores."
     )
-    gain: dict[str, float] = Field(description="Each benchmark's score less the final epoch's.")
+    gain: dict[str, float] = Field(description="Over the final checkpoint; positive is better.")
     candidates: list[Candidate]
     confidence: Confidence | None = None
+
+
+class Recommendation(BaseModel):
+    epoch: int
+    file: str | None
+    weights: str | None
+    verdict: Verdict = Field(
+        description="`clear`: the interval lies above 0. `likely`: a gain is expected, but not "
+        "shown. `keep_final`: it is the last checkpoint."
+    )
+    gain: float = Field(description="The expected mean benchmark gain over the last checkpoint.")
+    interval: tuple[float, float] = Field(description="The 90% interval of the gain.")
+    tied: list[int] = Field(
+        description="It, and the fewest checkpoints that hold the best with 90% probability."
+    )
+    trades: dict[str, float] = Field(
+        description="Each benchmark's expected gain; positive is better."
+    )
+    reason: str
+    final_epoch: int = Field(description="The last checkpoint that has the benchmarks' scores.")
+    versus_paper: str | None = Field(
+        None, description="Why the paper's all-round pick is another, if it is."
+    )
 
 
 class Exclusion(BaseModel):
@@ -76,8 +109,13 @@ class Exclusion(BaseModel):
 class Selection(BaseModel):
     id: int | None = None
     run: str | None = None
-    picks: dict[PickName, Pick | None]
+    axis: Axis = Field("epoch", description="What the fields named `epoch` count.")
+    recommended: Recommendation | None = Field(
+        None, description="The checkpoint to use. Null while none has benchmark scores."
+    )
+    picks: dict[PickName, Pick | None] = Field(description="By the paper's algorithm.")
     columns: dict[str, Role]
+    directions: dict[str, Direction] = Field({}, description="Which values are better.")
     excluded: list[Exclusion]
     provisional: bool = False
     profile: str | None = None
@@ -86,6 +124,12 @@ class Selection(BaseModel):
     notes: list[str] = Field([], description="How to read the confidence.")
     warnings: list[str]
     table: Columns = Field(description="The metrics that the picks were made from.")
+
+    def choices(self) -> dict[AliasName, Recommendation | Pick]:
+        """The recommendation and the picks, as far as there are any."""
+        every: list[tuple[AliasName, Recommendation | Pick | None]]
+        every = [("recommended", self.recommended), *self.picks.items()]
+        return {name: choice for name, choice in every if choice}
 
     def held_out(self) -> list[str]:
         """The columns of the held-out tasks."""

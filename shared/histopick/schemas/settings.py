@@ -20,6 +20,7 @@ PositionResize = Literal["offset", "antialias", "plain"]
 Pooling = Literal["class", "mean", "mean_then_norm", "class_and_mean"]
 
 DEFAULT_PRECISION: dict[Pool, Precision] = {"cpu": "float32", "gpu": "float16"}
+DEFAULT_REPEATS = 5
 
 Count = Annotated[int, Field(ge=1, le=10**8)]
 Several = Annotated[int, Field(ge=2, le=10**8)]
@@ -27,6 +28,7 @@ Width = Annotated[int, Field(ge=1, le=4096)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Mpp = Annotated[float, Field(ge=0.01, le=100)]
 Heads = Annotated[int, Field(ge=1, le=64)]
+Repeats = Annotated[int, Field(ge=1, le=100)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -58,6 +60,7 @@ class LidarSettings(SampleSettings):
 class SplitSettings(SampleSettings):
     test_share: Share = 0.2
     validation_share: Share = 0.2
+    repeats: Repeats | None = None  # splits and head seeds; in a protocol, None is one
 
 
 class LinearSettings(SplitSettings):
@@ -88,8 +91,9 @@ class LogisticSettings(SplitSettings):
 
 class SlideSettings(LinearSettings):
     tiles: SkipJsonSchema[None] = None  # every slide is used
+    repeats: SkipJsonSchema[None] = None  # it has `splits`
     test_share: Share = 0.25
-    splits: Annotated[int, Field(ge=1, le=100)] = 10
+    splits: Repeats = 10
     hidden: Width = 128
     heads: Heads = 4
 
@@ -131,7 +135,8 @@ class NucleiSettings(SplitSettings):
 
 class Settings(Request):
     seed: Seed = 0
-    pool: Pool | None = None  # None leaves these two to the server
+    repeats: Repeats | None = None  # of the cheap benchmarks; None leaves these three to the server
+    pool: Pool | None = None
     precision: Precision | None = None
     encoder: EncoderSettings = EncoderSettings()
     rank: RankSettings = RankSettings()

@@ -71,6 +71,11 @@ class Suite(Request):
     def settings(self) -> Settings:
         return resolve(self.profile, self.config)
 
+    def with_defaults(self, **settings: Any) -> Self:
+        """With those top-level settings wherever its config states none."""
+        stated = {key: value for key, value in self.config.items() if value is not None}
+        return self.model_copy(update={"config": settings | stated})
+
     def tasks(self) -> dict[str, Benchmark]:
         """The benchmarks and the held-out tasks, by the names of their evaluations."""
         return self.benchmarks | {HELD_OUT + name: task for name, task in self.held_out.items()}

@@ -8,6 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
 from histopick.arrays import Array
+from histopick.scores.scorer import Metric, PerItem, Weighted, weighted_mean
 
 CALIBRATION_BINS = 15
 NEIGHBOURS = 20
@@ -31,36 +32,68 @@ def decide(probabilities: Array, threshold: float | None) -> Array:
     return np.asarray(probabilities[:, 1] >= threshold, dtype=np.int64)
 
 
-def classification_scores(labels: Array, decided: Array, probabilities: Array) -> dict[str, float]:
-    present = np.unique(labels)
-    recall = metrics.recall_score(labels, decided, labels=present, average="macro")
-    return {
-        "f1": metrics.f1_score(labels, decided, average="weighted", zero_division=0),
-        "balanced_accuracy": recall,
-        "auc": mean_auc(labels, probabilities),
-        "ece": calibration_error(labels, probabilities),
-    }
-
-
-def mean_auc(labels: Array, probabilities: Array) -> float:
-    """One class against the rest, averaged over the classes that are present."""
-    present = np.unique(labels)
-    if len(present) < 2:
-        return math.nan
-    return float(
-        np.mean([metrics.roc_auc_score(labels == c, probabilities[:, c]) for c in present])
-    )
-
-
-def calibration_error(labels: Array, probabilities: Array) -> float:
-    """The gap between confidence and accuracy, averaged over bins of confidence."""
-    confidence = probabilities.max(axis=1)
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    gaps = np.bincount(bins, weights=(probabilities.argmax(axis=1) == labels) - confidence)
-    return float(np.abs(gaps).sum() / len(labels))
-
-
-def knn_accuracy(train: Array, train_labels: Array, test: Array, test_labels: Array) -> float:
+def knn_labels(train: Array, train_labels: Array, test: Array) -> Array:
     """A vote of the nearest training tiles by cosine distance, weighted by nearness."""
     classifier = KNeighborsClassifier(min(NEIGHBOURS, len(train)), weights="distance")
-    return float(classifier.fit(normalize(train), train_labels).score(normalize(test), test_labels))
+    return np.asarray(classifier.fit(normalize(train), train_labels).predict(normalize(test)))
+
+
+def weighted_f1(values: PerItem) -> Weighted:
+    """Each class's F1, weighted by its size."""
+
+    def f1(counts: Array) -> float:
+        true, called, both = _class_totals(values, counts)
+        return weighted_mean(2 * both / np.maximum(true + called, 1), true)
+
+    return f1
+
+
+def balanced_accuracy(values: PerItem) -> Weighted:
+    def mean_recall(counts: Array) -> float:
+        true, _, both = _class_totals(values, counts)
+        return weighted_mean(both / np.maximum(true, 1), true > 0)
+
+    return mean_recall
+
+
+def mean_auc(values: PerItem) -> Weighted:
+    """One class against the rest, averaged over the classes that are present."""
+    labels, probabilities = values["labels"], values["probabilities"]
+    classes = [
+        (labels == c, np.unique(probabilities[:, c], return_inverse=True)[1])
+        for c in np.unique(labels)
+    ]
+
+    def auc(counts: Array) -> float:
+        areas = []
+        for members, ranks in classes:
+            positive, negative = (np.bincount(ranks, counts * side) for side in (members, ~members))
+            if pairs := positive.sum() * negative.sum():
+                areas.append(positive @ (negative.cumsum() - negative / 2) / pairs)
+        return float(np.mean(areas)) if areas else math.nan
+
+    return auc
+
+
+def calibration_error(values: PerItem) -> Weighted:
+    """The gap between confidence and accuracy, averaged over bins of confidence."""
+    confidence = values["probabilities"].max(axis=1)
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    gaps = (values["probabilities"].argmax(axis=1) == values["labels"]) - confidence
+    return lambda counts: float(np.abs(np.bincount(bins, gaps * counts)).sum() / counts.sum())
+
+
+def _class_totals(values: PerItem, counts: Array) -> list[Array]:
+    """For each class: its items, the items that were given it, and those that are both."""
+    labels, decided = values["labels"], values["decided"]
+    classes = max(labels.max(), decided.max()) + 1
+    cases = [(labels, counts), (decided, counts), (labels, counts * (labels == decided))]
+    return [np.bincount(members, weights, classes) for members, weights in cases]
+
+
+METRICS: dict[str, Metric] = {
+    "f1": weighted_f1,
+    "balanced_accuracy": balanced_accuracy,
+    "auc": mean_auc,
+    "ece": calibration_error,
+}

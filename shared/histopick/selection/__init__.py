@@ -1,6 +1,6 @@
-"""The dual-metric algorithm, from a table of metrics to three picks."""
+"""From a table of metrics to a recommendation and the paper's three picks."""
 
 from histopick.selection.budget import suggest
-from histopick.selection.picks import select
+from histopick.selection.selecting import select
 
 __all__ = ["select", "suggest"]

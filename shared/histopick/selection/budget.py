@@ -1,32 +1,33 @@
 """Which checkpoints to give the costly benchmarks, when not all can have them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from histopick.arrays import Array
 from histopick.errors import InputError
-from histopick.schemas.selections import RoleOptions
-from histopick.selection.contest import JUDGED_BY
-from histopick.selection.curves import regress
+from histopick.schemas.selections import BENCHMARK_ROLES, Axis, ColumnNames, TableOptions
 from histopick.tables.reading import read_table
-from histopick.tables.roles import assign_roles
-from histopick.tables.table import MetricTable
+from histopick.tables.table import Column, MetricTable
 
 FIRST_ROUND = 5
 # So few points cannot show these, so they are set as for a typical run.
-LENGTHS, SIGNAL_TO_NOISE = (0.7,), np.array([100.0])
-OPTIMISM = 0.5  # standard deviations
+WARP, LENGTH, SIGNAL_TO_NOISE = 0.6, 0.7, 100
+UCB_BETA = 0.5  # standard deviations
 
 
 def suggest(
     table: Any,
     budget: int = 10,
     *,
-    classification: str | Iterable[str] = (),
-    segmentation: str | Iterable[str] = (),
-    rank: str | Iterable[str] = (),
-    ignore: str | Iterable[str] = (),
+    classification: ColumnNames = (),
+    segmentation: ColumnNames = (),
+    other: ColumnNames = (),
+    rank: ColumnNames = (),
+    ignore: ColumnNames = (),
+    lower: ColumnNames = (),
+    axis: Axis | None = None,
 ) -> list[int]:
     """The epochs to measure next, given NaN for the scores that are lacking; none once it is spent.
 
@@ -34,7 +35,16 @@ def suggest(
     """
     if not isinstance(budget, int | np.integer) or budget < 1:
         raise InputError(f"The budget must be a number of checkpoints, and is {budget!r}.")
-    metrics = read_table(table, RoleOptions.of(classification, segmentation, rank, ignore))
+    options = TableOptions.of(
+        axis,
+        classification=classification,
+        segmentation=segmentation,
+        other=other,
+        rank=rank,
+        ignore=ignore,
+        lower=lower,
+    )
+    metrics = read_table(table, options)
     if not _benchmarks(metrics):
         raise InputError("The table has no benchmark. Add a column such as crc_f1, empty at first.")
     return next_round(metrics, int(budget), metrics.epochs)
@@ -45,14 +55,14 @@ def next_round(
 ) -> list[int]:
     """First a spread over the run; then, one at a time, the epoch whose mean score may be best."""
     epochs = np.array(table.epochs)
-    scores = np.array([table.columns[column] for column in _benchmarks(table)])
+    scores = np.array([column.sign * column.values for column in _benchmarks(table)])
     present = np.isfinite(scores)
     if present.all():
         return []
     is_spent = present[~present.all(axis=1)].any(axis=0) | np.isin(epochs, list(tried))
     is_open = ~is_spent & np.isin(epochs, list(available))
-    for column, role in table.roles().items():
-        is_open &= np.isfinite(table.columns[column]) | (role != "rank")  # or it cannot be picked
+    for column in table.voting("rank"):
+        is_open &= column.known  # or it cannot be picked
     if (left := min(budget - is_spent.sum(), is_open.sum())) <= 0:
         return []
     if left == is_open.sum():
@@ -66,11 +76,21 @@ def next_round(
             chosen.append(np.where(is_open, distances, np.inf).argmin())
             is_open[chosen[-1]] = False
         return sorted(epochs[chosen].tolist())
-    curve = regress(epochs, means, LENGTHS, SIGNAL_TO_NOISE)
-    hope = curve.mean + OPTIMISM * np.linalg.norm(curve.spread, axis=1)
-    return [int(epochs[np.where(is_open, hope, -np.inf).argmax()])]
+    return [int(epochs[np.where(is_open, _upper_bound(epochs, means), -np.inf).argmax()])]
 
 
-def _benchmarks(table: MetricTable) -> list[str]:
-    roles = assign_roles(table.columns, table.stated_roles)
-    return [column for column, role in roles.items() if role in JUDGED_BY["all_round"]]
+def _upper_bound(epochs: Array, means: Array) -> Array:
+    """Of a Gaussian process through the means that are not NaN."""
+    known, time = np.isfinite(means), ((epochs - epochs[0]) / np.ptp(epochs)) ** WARP
+    # In units of the noise's variance. The constant stands for an unknown level.
+    prior = SIGNAL_TO_NOISE * (100 + np.exp(-(((time[:, None] - time[known]) / LENGTH) ** 2) / 2))
+    inverse = np.linalg.inv(prior[known] + np.eye(known.sum()))
+    centred = means[known] - means[known].mean()
+    noise = np.sqrt(centred @ inverse @ centred / (known.sum() - 1))
+    doubt = np.sqrt((prior.max() - ((prior @ inverse) * prior).sum(axis=1)).clip(min=0))
+    return np.asarray(prior @ inverse @ centred + UCB_BETA * noise * doubt)
+
+
+def _benchmarks(table: MetricTable) -> list[Column]:
+    """Empty ones too."""
+    return [column for column in table.columns.values() if column.role in BENCHMARK_ROLES]

@@ -1,8 +1,4 @@
-"""How sure a pick is.
-
-A computed score varies as its paired bootstrap does. Any other column varies as its curve and
-its noise allow.
-"""
+"""How sure one of the paper's picks is."""
 
 from collections.abc import Iterator
 
@@ -11,55 +7,40 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.errors import some
 from histopick.schemas.selections import Confidence
-from histopick.scores.bootstrap import RESAMPLES
 from histopick.selection.contest import Contest
-from histopick.selection.curves import DRAWS_AT_ONCE, LEAST_POINTS
+from histopick.selection.curves import LEAST_POINTS
+from histopick.selection.posterior import Posterior
+from histopick.tables.table import Column
 
 MOST_ROWS = 5000
-TIED_MASS = 0.9
-# A real curve is rougher than the fitted one. Set so that the ties' 90% holds on simulated runs.
-DOUBT = 1.7
+REPEATS, AT_ONCE = 200, 10  # more at once would only take memory, on a long table
 NOISE_ALONE = 1.25  # a column that varies by no more than this many times its noise says nothing
 
-OPTIMISM = "Scores at a pick are optimistic, since they chose it."
+OPTIMISM = "Measured scores at a pick are optimistic, since they chose it."
 
 
-def basis_of(contest: Contest) -> str:
-    """Where the confidence comes from, or why there is none."""
-    bare = [column for column in contest.benchmarks if _resampled(contest, column) is None]
+def limits_of(contest: Contest) -> Iterator[str]:
     if not can_judge(contest):
-        return f"Confidence takes {LEAST_POINTS} to {MOST_ROWS:,} fully scored checkpoints."
-    if not bare:
-        exact = "" if contest.has_curves else ", and takes the rank metrics as exact"
-        return f"Confidence is from a paired bootstrap of the test sets{exact}."
-    also = "" if bare == contest.benchmarks else ", and on a paired bootstrap of the test sets"
-    return f"Confidence rests on the noise about the curves{also}."
+        yield f"The picks' confidence takes {LEAST_POINTS} to {MOST_ROWS:,} scored checkpoints."
+    elif not contest.has_curves:
+        yield "The picks' confidence takes the rank metrics as exact."
 
 
 def can_judge(contest: Contest) -> bool:
-    is_resampled = all(_resampled(contest, column) is not None for column in contest.benchmarks)
-    return 1 < len(contest.rows) <= MOST_ROWS and (contest.has_curves or is_resampled)
+    is_known = all(c.resampled is not None or c.stderr is not None for c in contest.benchmarks)
+    return 1 < len(contest.rows) <= MOST_ROWS and (contest.has_curves or is_known)
 
 
 def confidence_in(contest: Contest, place: int, *, smooth: bool) -> Confidence:
     """Of the pick at that place among the contest's rows."""
-    random = np.random.default_rng(0)
-    wins, mass = 0, np.zeros(len(contest.rows))
-    by_column = (_draws(contest, column, random, smooth=smooth) for column in contest.columns)
-    for draws in zip(*by_column, strict=True):
-        truths, repeats = np.swapaxes(draws, 0, 1)  # each (columns, draws, rows)
-        wins += sum(contest.vote(each).winner() == place for each in np.moveaxis(repeats, 0, 2))
-        means = truths[: len(contest.benchmarks)].mean(axis=0)
-        is_best = means >= means.max(axis=1, keepdims=True) - 1e-12
-        mass += (is_best / is_best.sum(axis=1, keepdims=True)).sum(axis=0) / RESAMPLES
-    likeliest = np.sort(mass)[::-1]
-    least = likeliest[np.searchsorted(likeliest.cumsum(), TIED_MASS - 1e-9)]
-    is_tied = mass >= least - 1e-12
-    is_tied[place] = True
+    random, row, wins = np.random.default_rng(0), contest.rows[place], 0
+    for _ in range(0, REPEATS, AT_ONCE):
+        repeats = np.dstack([_repeats(contest, c, random, smooth=smooth) for c in contest.columns])
+        wins += sum(contest.vote(repeat).winner() == place for repeat in repeats)
     return Confidence(
-        chance=wins / RESAMPLES,
-        tied=contest.epochs[is_tied].tolist(),
-        gain={c: _gain(contest, c, contest.rows[place]) for c in contest.benchmarks},
+        chance=wins / REPEATS,
+        tied=Posterior(contest.curves, contest.benchmarks, contest.rows).tied_with(row),
+        gain={column.name: _gain(contest, column, row) for column in contest.benchmarks},
     )
 
 
@@ -67,61 +48,38 @@ def fragility(contest: Contest, place: int, *, smooth: bool) -> Iterator[str]:
     """Warnings about the columns that a pick hangs on."""
     values, epochs = contest.values(smooth=smooth), contest.epochs
     moves = [
-        f"to epoch {epochs[other]} without {column}"
+        f"to {contest.curves.table.axis} {epochs[other]} without {column.name}"
         for number, column in enumerate(contest.benchmarks)
         if len(contest.benchmarks) > 1
         and (other := contest.vote(values, without=number).winner()) != place
     ]
     if moves:
         yield f"The {contest.name} pick moves {some(moves, 10)}."
-    remedy = (
-        " Try `select --ignore`, or drop that benchmark." if len(contest.benchmarks) > 1 else ""
-    )
     for column in contest.benchmarks if contest.name == "all_round" and can_judge(contest) else ():
-        scores, resampled = contest.table.columns[column][contest.rows], _resampled(contest, column)
-        if resampled is None:
-            noise = contest.curve(column).noise
-        else:  # what all checkpoints share moves none past another
-            noise = np.sqrt((resampled - resampled.mean(axis=0)).var(axis=1, ddof=1).mean())
-        if 0 < scores.std(ddof=1) <= NOISE_ALONE * noise:
+        scores = column.values[contest.rows]
+        if 0 < scores.std(ddof=1) <= NOISE_ALONE * contest.curves[column].noise:
             yield (
-                f"{column} spans {np.ptp(scores):.2g}, no more than its noise would, and scaling "
-                f"stretches that into a full vote.{remedy}"
+                f"{column.name} spans {np.ptp(scores):.2g}, no more than its noise would, and the "
+                "paper's scaling stretches that into a full vote."
             )
 
 
-def _draws(
-    contest: Contest, column: str, random: np.random.Generator, *, smooth: bool
-) -> Iterator[tuple[Array, Array]]:
-    """What the column might truly be, and what a repeat might vote on: each (draws, rows)."""
-    resampled = _resampled(contest, column)
-    if contest.has_curves and (smooth or resampled is None):
-        curve = contest.curve(column)
-        for _ in range(0, RESAMPLES, DRAWS_AT_ONCE):
-            truths = curve.mean + DOUBT * (curve.draws(DRAWS_AT_ONCE, random) - curve.mean)
-            yield truths, truths if smooth else random.normal(truths, curve.noise)
-    else:
-        values = contest.table.columns[column][contest.rows] if resampled is None else resampled
-        every = np.broadcast_to(values, (RESAMPLES, len(contest.rows)))
-        yield from ((part, part) for part in np.split(every, RESAMPLES // DRAWS_AT_ONCE))
+def _repeats(
+    contest: Contest, column: Column, random: np.random.Generator, *, smooth: bool
+) -> Array:
+    """(repeats, rows): what a repeat of the measurements might vote on."""
+    if column.role == "rank" and not contest.has_curves:
+        return np.tile(column.values[contest.rows], (AT_ONCE, 1))
+    curve = contest.curves[column]
+    truths = curve.draws(contest.epochs, AT_ONCE, random)
+    return truths if smooth and contest.has_curves else random.normal(truths, curve.noise)
 
 
-def _gain(contest: Contest, column: str, row: int) -> tuple[float, float]:
-    """The 95% interval of a row's score less the final row's."""
-    table, final = contest.table, contest.final
-    if _resampled(contest, column) is not None:
-        gains = table.resampled[column][:, row] - table.resampled[column][:, final]
-        if np.isfinite(gains).any():
-            low, high = np.nanpercentile(gains, [2.5, 97.5])
-            return low, high
-    gain = table.columns[column][row] - table.columns[column][final]
-    margin = 0 if row == final else 1.96 * np.sqrt(2) * contest.curve(column).noise
+def _gain(contest: Contest, column: Column, row: int) -> tuple[float, float]:
+    """The 95% interval of a row's measured gain over the final row."""
+    curve, final = contest.curves[column], contest.final
+    points = np.cumsum(column.known)[[row, final]] - 1
+    variance = curve.known.of_difference(*points) + 2 * curve.scatter**2
+    gain = column.sign * (column.values[row] - column.values[final])
+    margin = 0 if row == final else 1.96 * np.sqrt(variance)
     return gain - margin, gain + margin
-
-
-def _resampled(contest: Contest, column: str) -> Array | None:
-    """(resamples, rows). Where a resample gave no score, the measured one stands in."""
-    if column not in contest.table.resampled:
-        return None
-    resampled = contest.table.resampled[column][:, contest.rows]
-    return np.where(np.isnan(resampled), contest.table.columns[column][contest.rows], resampled)

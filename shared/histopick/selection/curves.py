@@ -1,98 +1,115 @@
-"""A metric by epoch as a smooth curve plus noise: Gaussian process regression.
-
-The kernel is squared-exponential, on a few knots, so that the cost grows linearly with the epochs.
-Its length, the noise and a warp of time are those of the highest marginal likelihood.
-"""
+"""A metric over a run, as a true curve plus noise."""
 
 from dataclasses import dataclass
-from itertools import pairwise, product
 
 import numpy as np
 
 from histopick.arrays import Array
+from histopick.selection.noise import KnownNoise
+from histopick.selection.regression import Points, regress
+from histopick.tables.table import Column, MetricTable
 
-LEAST_POINTS = 8
-KNOTS = 32
-LENGTHS = (0.08, 0.15, 0.25, 0.4, 0.7)  # as shares of the run
-WARPS = (1.0, 0.6)  # powers of time; a metric moves fastest at first
-SIGNAL_TO_NOISE = np.logspace(-2, 6, 33)  # of the variances
-SPIKE = 4  # typical steps, above both neighbours
-JUMP = 8  # typical steps; a curve is not smoothed across more, as at a collapse
-DRAWS_AT_ONCE = 10  # more would only take memory, on a long table
+LEAST_POINTS = 8  # to smooth, or to judge a pick by its curves alone
+MOST_BLOCKS = 100  # a longer curve is fitted to the means of blocks of neighbours
+RARE_SCATTER = 0.07  # of 1, or of a larger score
+SPIKE = 4  # typical steps, better than both neighbours
+JUMP, MOST_JUMPS = 5, 10  # typical steps; a curve is not smoothed across more, as at a collapse
 
 
 @dataclass(frozen=True)
 class Curve:
+    knots: Array  # epochs
     mean: Array
-    spread: Array  # (points, k): the true curve is mean + spread @ k standard normals
-    noise: float  # the standard deviation of a measurement
+    spread: Array  # (knots, k): the true curve is mean + spread @ k standard normals
+    known: KnownNoise
+    scatter: float  # between checkpoints, beyond the known noise
 
-    def draws(self, count: int, random: np.random.Generator) -> Array:
-        """(count, points) curves that could be the true one."""
-        return np.asarray(
-            self.mean + random.normal(size=(count, self.spread.shape[1])) @ self.spread.T
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one measurement, as against the others."""
+        return float(np.hypot(self.known.typical, self.scatter))
+
+    def mean_at(self, epochs: Array) -> Array:
+        return np.asarray(np.interp(epochs, self.knots, self.mean))
+
+    def spread_at(self, epochs: Array) -> Array:
+        return np.column_stack([np.interp(epochs, self.knots, part) for part in self.spread.T])
+
+    def draws(self, epochs: Array, count: int, random: np.random.Generator) -> Array:
+        """(count, epochs) curves that could be the true one."""
+        drawn = self.mean + random.normal(size=(count, self.spread.shape[1])) @ self.spread.T
+        return np.array([np.interp(epochs, self.knots, each) for each in drawn])
+
+
+class Curves(dict[Column, Curve]):
+    """Of one table's columns, each fitted when it is first needed."""
+
+    def __init__(self, table: MetricTable) -> None:
+        self.table, self.epochs = table, np.array(table.epochs)
+
+    def __missing__(self, column: Column) -> Curve:
+        rows = column.known
+        curve = fit_curve(
+            self.epochs[rows], column.values[rows], column.sign, KnownNoise.of(column)
         )
+        return self.setdefault(column, curve)
 
 
-def fit_curve(epochs: Array, values: Array) -> Curve:
-    """Of at least `LEAST_POINTS` finite values."""
-    steps = np.diff(values)
-    typical = max(1.48 * np.median(np.abs(steps - np.median(steps))), np.abs(steps).mean() / 2)
+def fit_curve(
+    epochs: Array, values: Array, sign: int = 1, known: KnownNoise | None = None
+) -> Curve:
+    """Of finite values. `sign` is -1 if lower ones are better."""
+    known = known or KnownNoise.none(len(values))
+    if len(values) == 1 or not (np.ptp(values) or known.typical):
+        return Curve(epochs, values, np.zeros((len(values), 1)), known, 0)
+    unit = max(np.abs(values).max(), known.typical)
+    scores = sign * values / unit
+    steps = np.diff(scores)
+    # Equal scores on a small test set are chance, and no sign of precision.
+    least_scatter = (steps == 0).mean() * np.sqrt((steps**2).mean() / 2)
+    typical = max(
+        1.48 * np.median(np.abs(steps - np.median(steps))),
+        np.abs(steps).mean() / 2,
+        2**0.5 * max(known.typical / unit, least_scatter),
+    )
     # Training can fall apart for one checkpoint, but not excel for one: that is noise.
     spikes = np.flatnonzero(np.minimum(steps[:-1], -steps[1:]) > SPIKE * typical) + 1
-    values = values.astype(float)
-    values[spikes] = (values[spikes - 1] + values[spikes + 1]) / 2
-    jumps = np.flatnonzero(np.abs(np.diff(values)) > JUMP * typical) + 1
-    pieces = [slice(*ends) for ends in pairwise([0, *jumps, len(values)])]
-    fits = {
-        n: regress(epochs[piece], values[piece])
-        for n, piece in enumerate(pieces)
-        if len(values[piece]) >= LEAST_POINTS
-    }
-    noise = max((fit.noise for fit in fits.values()), default=typical / np.sqrt(2))
-    mean, spread = values.copy(), np.zeros((len(values), KNOTS + 1))
-    for n, piece in enumerate(pieces):
-        if n in fits:
-            mean[piece], spread[piece] = fits[n].mean, np.roll(fits[n].spread, n, axis=1)
-        else:  # too short to smooth, so each point is as unsure as its measurement
-            rows = np.arange(len(values))[piece]
-            spread[rows, rows % (KNOTS + 1)] = noise
-    return Curve(mean, spread, noise)
+    scores[spikes] = (scores[spikes - 1] + scores[spikes + 1]) / 2
+    heights = np.abs(np.diff(scores))
+    highest = np.argsort(heights)[-MOST_JUMPS:]
+    jumps = np.sort(highest[heights[highest] > JUMP * typical]) + 1
+
+    starts = _block_starts(len(values), jumps)
+    sizes = np.diff(starts, append=len(values))
+    knots, shared = (
+        np.add.reduceat(epochs.astype(float), starts) / sizes,
+        np.add.reduceat(known.shared / unit, starts) / sizes[:, None],
+    )
+    points = Points(
+        time=(knots - knots[0]) / np.ptp(knots),
+        values=np.add.reduceat(scores, starts) / sizes,
+        piece=np.searchsorted(jumps, starts, side="right"),
+        sizes=sizes,
+        covariance=shared @ shared.T
+        + np.diag(np.add.reduceat(known.own, starts) / (unit * sizes) ** 2),
+        known=known.typical / unit if known.typical > 1e-9 * unit else 0,
+        least_scatter=least_scatter,
+        rare_scatter=RARE_SCATTER * max(1, 1 / unit),
+    )
+    fit = regress(points)
+    return Curve(
+        knots, sign * unit * fit.mean, unit * root_of(fit.covariance), known, unit * fit.scatter
+    )
 
 
-def regress(
-    epochs: Array,
-    values: Array,
-    lengths: tuple[float, ...] = LENGTHS,
-    ratios: Array = SIGNAL_TO_NOISE,
-) -> Curve:
-    """The curve at every epoch, from those values that are not NaN."""
-    known = np.isfinite(values)
-    centre, count = values[known].mean(), known.sum()
-    if not (scale := np.ptp(values[known])):
-        return Curve(np.full(len(values), centre), np.zeros((len(values), KNOTS + 1)), 0)
-    y, time = (values[known] - centre) / scale, (epochs - epochs[0]) / np.ptp(epochs)
-    best = None
-    for length, warp in product(lengths, WARPS):
-        basis = _basis(time**warp, length)
-        basis -= basis[known].mean(axis=0)  # the level has a flat prior, and is dealt with apart
-        variances, axes = np.linalg.eigh(basis[known].T @ basis[known])
-        along = y @ basis[known] @ axes
-        precisions = variances.clip(min=0) + 1 / ratios[:, None]
-        residuals = np.maximum(y @ y - (along**2 / precisions).sum(axis=1), 1e-12)
-        costs = (count - 1) * np.log(residuals) + np.log(precisions * ratios[:, None]).sum(axis=1)
-        if best is None or costs.min() < best[0]:
-            n = costs.argmin()
-            best = costs[n], basis @ axes, along, precisions[n], residuals[n]
-    assert best is not None
-    _, basis, along, precision, residual = best
-    noise = scale * np.sqrt(residual / (count - 1))
-    spread = np.column_stack([basis / np.sqrt(precision), np.full(len(values), count**-0.5)])
-    return Curve(centre + scale * basis @ (along / precision), noise * spread, float(noise))
+def root_of(covariance: Array) -> Array:
+    """A matrix that, times its transpose, is the covariance."""
+    variances, axes = np.linalg.eigh(covariance)
+    return np.asarray(axes * np.sqrt(variances.clip(min=0)))
 
 
-def _basis(time: Array, length: float) -> Array:
-    """Bumps whose sum, with standard normal weights, has the kernel of that length."""
-    knots = np.linspace(-length, 1 + length, KNOTS)
-    bumps = np.exp(-np.square((time[:, None] - knots) / length))
-    return np.asarray(bumps / np.linalg.norm(bumps[len(bumps) // 2]))
+def _block_starts(count: int, jumps: Array) -> Array:
+    """The points at either end, and on either side of a jump, stand alone."""
+    even = np.linspace(0, count, min(count, MOST_BLOCKS), endpoint=False).round().astype(int)
+    starts = np.unique(np.concatenate([even, [1, count - 1], jumps - 1, jumps, jumps + 1]))
+    return np.asarray(starts[starts < count])

@@ -5,8 +5,9 @@ import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
+from typing import get_args
 
-from histopick.schemas.selections import Role
+from histopick.schemas.selections import Direction, Role
 
 # Where a benchmark has several scores, the first one here votes.
 SCORES: dict[str, tuple[Role, tuple[str, ...]]] = {
@@ -17,9 +18,18 @@ SCORES: dict[str, tuple[Role, tuple[str, ...]]] = {
     "aji": ("segmentation", ("aji",)),
     "pq": ("segmentation", ("pq", "bpq", "mpq")),
     "dice": ("segmentation", ("dice",)),
+    "pearson": ("other", ("pearson", "pearsonr", "pearsoncorrcoef")),
+    "spearman": ("other", ("spearman", "spearmanr", "spearmancorrcoef")),
+    "cindex": ("other", ("cindex", "concordance")),
+    "kappa": ("other", ("kappa", "cohenkappa", "qwk")),
+    "miou": ("other", ("miou", "iou", "meaniou")),
+    "error": ("other", ("mse", "rmse", "mae")),
 }
 _SCORE_WORDS = {word for _, spellings in SCORES.values() for word in spellings}
 RANK_METRICS = {"rankme": "rankme", "lidar": "lidar", "alphareq": "alpha_req"}
+_LOWER_IS_BETTER = {*SCORES["error"][1], "loss", "error", "err", "nll", "ece", "perplexity"}
+# An error of these is the trainer's own objective.
+_OBJECTIVES = {"recon", "reconstruction", "pixel", "mask", "masked", "distill", "epoch", "step"}
 
 _SILENT_PREFIXES = {("train",), ("training",), ("held", "out"), ("heldout",), ("extra",)}
 # `dice_loss`, `f1_std` and `acc_top5` mention a score without being it.
@@ -35,7 +45,7 @@ _QUALIFIERS = {
     *("weighted", "macro", "micro", "balanced", "mean", "avg", "score"),
     *("roc", "binary", "multiclass"),
 }
-_STATED_ROLE = re.compile(r"(.*?)\s*\[(classification|segmentation|rank|ignored)\]", re.I | re.S)
+_REMARKS = re.compile(r"(.*?)\s*\[([\w\s,]+)\]", re.S)
 
 
 @dataclass(frozen=True)
@@ -48,9 +58,14 @@ class Meaning:
 def words(name: str) -> list[str]:
     """The words of a name, in any letter case and with any separator."""
     name = unicodedata.normalize("NFKC", name)
-    name = re.sub(r"(?<=[a-z])(?=Acc|AU|F1|AJI|PQ|Dice|Loss|Rank)|(?<=[a-z1])(?=Score)", " ", name)
+    name = re.sub(
+        r"(?<=[a-z])(?=Acc|AU|F1|AJI|PQ|Dice|Loss|Rank|Kappa|MSE|MAE)|(?<=[a-z1])(?=Score)",
+        " ",
+        name,
+    )
     name = name.casefold().replace("α", "alpha")
     name = re.sub(r"(?<![a-z])(rank|alpha|top|acc|f)[\W_]+(me|req|1|5)(?![a-z\d])", r"\1\2", name)
+    name = re.sub(r"(?<![a-z])c[\W_]+index", "cindex", name)
     return re.findall(r"[^\W_]+", name)
 
 
@@ -63,13 +78,19 @@ def key(name: str) -> str:
 def meaning(name: str) -> Meaning:
     parts = words(name)
     rank = next((RANK_METRICS[word] for word in parts if word in RANK_METRICS), "")
-    silent = {tuple(parts[:1]), tuple(parts[:2])} & _SILENT_PREFIXES or _NOT_THE_SCORE & {*parts}
-    silent = silent or _STATISTICS & {*parts[-1:]}
+    silent = bool(
+        {tuple(parts[:1]), tuple(parts[:2])} & _SILENT_PREFIXES
+        or _NOT_THE_SCORE & {*parts}
+        or _STATISTICS & {*parts[-1:]}
+    )
     if rank:
         return Meaning("ignored" if silent else "rank", rank)
     for measure, (role, spellings) in SCORES.items():
         if any(word in spellings for word in parts):
             benchmark = "_".join(word for word in parts if word not in _SCORE_WORDS | _QUALIFIERS)
+            if measure == "error":  # MAE is also a model, as in `mae_lr`
+                is_a_tasks = parts[-1] in spellings and dataset_of(name)
+                silent = silent or not is_a_tasks or not _OBJECTIVES.isdisjoint(parts)
             return Meaning("ignored" if silent else role, measure, benchmark)
     return Meaning("ignored")
 
@@ -80,13 +101,41 @@ def dataset_of(name: str) -> str:
     return "_".join(w for w in before if w not in _QUALIFIERS and not _SPLIT.fullmatch(w))
 
 
-@lru_cache(maxsize=4096)
-def is_alpha(name: str) -> bool:
-    """Whether a rank metric is best near 1. A flag can make a bare `alpha` a rank metric."""
-    return not {"alpha", "alphareq"}.isdisjoint(words(name))
+def is_of_benchmark(name: str, benchmark: str) -> bool:
+    """As `val/crc/f1` is of `crc`, and `pannuke_20x_aji` of `pannuke`."""
+    wanted = words(benchmark)
+    own = [word for word in words(meaning(name).benchmark or name) if not _SPLIT.fullmatch(word)]
+    return bool(wanted) and wanted in (own[: len(wanted)], words(name)[: len(wanted)])
 
 
-def split_stated_role(header: str) -> tuple[str, str | None]:
-    """Take apart `my score [classification]`, the spelling of a role in a file."""
-    match = _STATED_ROLE.fullmatch(header)
-    return (match[1], match[2].lower()) if match else (header, None)
+def direction(name: str, role: Role) -> Direction:
+    parts = words(name)
+    if role == "rank":  # a flag can make a bare `alpha` a rank metric
+        return "higher" if {"alpha", "alphareq"}.isdisjoint(parts) else "near_one"
+    # The last decides, as in `dice_loss` and `mae_crc_f1`. scikit-learn's `neg_` turns an error.
+    measures = [word for word in parts if word in _SCORE_WORDS | _LOWER_IS_BETTER]
+    is_lower = measures and measures[-1] in _LOWER_IS_BETTER and "neg" not in parts
+    return "lower" if is_lower else "higher"
+
+
+def is_a_share(name: str) -> bool:
+    """Whether its score cannot pass 1, unless it is in percent."""
+    return meaning(name).measure in SCORES.keys() - {"error"} and "loss" not in words(name)
+
+
+def score_of_stderr(name: str) -> str | None:
+    """The key of the column whose standard error this is."""
+    parts = words(name)
+    return "_".join(word for word in parts if word != "stderr") if "stderr" in parts else None
+
+
+def split_remarks(header: str) -> tuple[str, Role | None, Direction | None]:
+    """Take apart `my score [other, lower]`, which is how a file states a role or a direction."""
+    if match := _REMARKS.fullmatch(header):
+        remarks = {remark.strip() for remark in match[2].lower().split(",")}
+        roles, directions = (
+            [w for w in get_args(kind) if w in remarks] for kind in (Role, Direction)
+        )
+        if max(len(roles), len(directions)) == 1 and len(roles + directions) == len(remarks):
+            return match[1], next(iter(roles), None), next(iter(directions), None)
+    return header, None, None

@@ -1,59 +1,60 @@
-"""From a user's file, mapping or DataFrame to a metric table with one row per epoch."""
+"""From a user's file, mapping or DataFrame to a metric table with one row per checkpoint."""
 
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from histopick.arrays import Array
 from histopick.errors import InputError, some
 from histopick.schemas.common import MAX_EPOCH, MAX_VALUE
-from histopick.schemas.selections import Role, RoleOptions
-from histopick.tables import names, shapes
+from histopick.schemas.selections import BENCHMARK_ROLES, Axis, TableOptions
+from histopick.tables import axes, names, percent, shapes
+from histopick.tables.columns import assign_roles, make_columns, standard_errors, with_options
 from histopick.tables.numbers import DecimalMark, decimal_mark, parse_number
 from histopick.tables.records import Header, Records, read_records, records_from_columns
-from histopick.tables.roles import assign_roles, stated_roles
-from histopick.tables.table import MetricTable
+from histopick.tables.table import MetricTable, Stated
 
 EPOCH_KEYS = ("epoch", "epochs")
 STEP_KEYS = ("step", "global_step", "trainer_global_step", "steps", "iteration", "iter")
 FILE_KEYS = ("file", "filename", "file_name", "checkpoint", "ckpt", "checkpoint_path", "path")
 
 _HEADER = Header(
-    "an epoch, step or iteration column", lambda keys: not keys.isdisjoint(EPOCH_KEYS + STEP_KEYS)
-)
-_HEADER_WITH_FILES = Header(
-    "an epoch, step or file column",
-    lambda keys: not keys.isdisjoint(EPOCH_KEYS + STEP_KEYS + FILE_KEYS),
+    "an epoch, step, iteration or file column",
+    lambda keys: not keys.isdisjoint(EPOCH_KEYS + STEP_KEYS),
+    otherwise=Header("a file column", lambda keys: not keys.isdisjoint(FILE_KEYS)),
 )
 
 
-def read_table(source: Any, options: RoleOptions, *, by_file: bool = False) -> MetricTable:
+def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None) -> MetricTable:
     """Read a path, a mapping of columns or a DataFrame.
 
-    With `by_file`, a table that names each row's checkpoint file needs no epochs.
+    `run_axis` is that of the run that the table is to join. It is kept where the table allows.
     """
-    records = _records(source, _HEADER_WITH_FILES if by_file else _HEADER)
-    records = shapes.without_wandb_decoration(records)
-    shapes.require_one_run(records, records.find(*EPOCH_KEYS, *STEP_KEYS))
+    records = shapes.without_wandb_decoration(_records(source))
+    records.warnings += shapes.require_one_wandb_run(records)
+    shapes.require_one_run(records, records.find(*EPOCH_KEYS, *STEP_KEYS, *FILE_KEYS))
     records = shapes.widened(records, EPOCH_KEYS + STEP_KEYS + FILE_KEYS)
     if not records.rows:
         raise InputError(f"{records.source} has no rows below its header.")
-    files = records.find(*FILE_KEYS)
-    if by_file and files and not records.find(*EPOCH_KEYS, *STEP_KEYS):
-        return replace(
-            _Reader(shapes.numbered_by(records, files), options).table(), has_epochs=False
-        )
-    return _Reader(records, options).table()
+    if not records.find(*EPOCH_KEYS, *STEP_KEYS):
+        file = records.find(*FILE_KEYS)
+        if not (file and any(file in row for _, row in records.rows)):
+            raise InputError(
+                f"{records.source} has no epoch, step, iteration or file column with values. "
+                f"Its columns are: {some(records.columns, 30)}."
+            )
+        records, note = axes.numbered_by_file(records, file, options.axis or run_axis)
+        records.warnings += [] if run_axis else [note]  # a run joins on the files themselves
+    return _Reader(records, options, run_axis).table()
 
 
-def _records(source: Any, header: Header) -> Records:
+def _records(source: Any) -> Records:
     if isinstance(source, str | os.PathLike):
-        return read_records(Path(source), header)
+        return read_records(Path(source), _HEADER)
     if not hasattr(source, "items"):
         raise InputError("The table must be a path, a mapping of columns or a DataFrame.")
     if set(getattr(getattr(source, "index", None), "names", ())) - {None, *source.keys()}:
@@ -62,18 +63,11 @@ def _records(source: Any, header: Header) -> Records:
 
 
 class _Reader:
-    def __init__(self, records: Records, options: RoleOptions) -> None:
+    def __init__(self, records: Records, options: TableOptions, run_axis: Axis | None) -> None:
         self.records = records
         self.warnings = list(records.warnings)
-        self.step = records.find(*STEP_KEYS)
+        self.epoch, self.step = records.find(*EPOCH_KEYS), records.find(*STEP_KEYS)
         self.file = records.find(*FILE_KEYS)
-        index = records.find(*EPOCH_KEYS) or self.step
-        if index is None:
-            raise InputError(
-                f"{records.source} has no epoch, step or iteration column. "
-                f"Its columns are: {some(records.columns, 30)}."
-            )
-        self.index = index
         own = {
             c: decimal_mark(row[c] for _, row in records.rows if c in row) for c in records.columns
         }
@@ -81,13 +75,48 @@ class _Reader:
         usual = shown.pop() if len(shown) == 1 else None
         self.marks = {column: mark or usual for column, mark in own.items()}
 
-        headers = [c for c in records.columns if c not in (self.index, self.step, self.file)]
-        split = {header: names.split_stated_role(header) for header in headers}
-        self.name_of = {header: name for header, (name, _) in split.items()}
-        self.stated = {name: cast(Role, role) for name, role in split.values() if role}
-        self.stated |= stated_roles(options, self.name_of.values())
-        roles = assign_roles(self.name_of.values(), self.stated)
-        self.voting = {name for name, role in roles.items() if role != "ignored"}
+        self.name_of, stated = {}, Stated()
+        for header in records.columns:
+            if header not in (self.epoch, self.step, self.file):
+                name, role, direction = names.split_remarks(header)
+                self.name_of[header] = name
+                stated.roles |= {name: role} if role else {}
+                stated.directions |= {name: direction} if direction else {}
+        self.stated = with_options(stated, options, self.name_of.values())
+        self.roles = assign_roles(self.name_of.values(), self.stated.roles)
+        self.voting = {name for name, role in self.roles.items() if role != "ignored"}
+        self.axis = self._axis(options.axis, run_axis)
+        self.index = str(self.step if self.axis == "step" else self.epoch)
+
+    def _axis(self, asked: Axis | None, run_axis: Axis | None) -> Axis:
+        source = self.records.source
+        if not (self.epoch and self.step):
+            own: Axis = "epoch" if self.epoch else "step"
+            if asked not in (None, own):
+                raise InputError(f"{source} has no {asked} column, only {self.epoch or self.step}.")
+            return own
+        moments = [
+            axes.Moment(
+                self._whole(row, self.epoch),
+                self._whole(row, self.step),
+                [n for h in row if self.roles.get(n := self.name_of.get(h, "")) in BENCHMARK_ROLES],
+            )
+            for _, row in self.records.rows
+        ]
+        if axes.steps_restart(moments):
+            if asked == "step":
+                raise InputError(f"{source}: {self.step} does not grow from epoch to epoch.")
+            return "epoch"
+        if asked or run_axis == "step":
+            return asked or "step"
+        if axes.has_fractions(moments):
+            cause = "its epochs are fractions"
+        elif run_axis is None and axes.shares_epochs(moments):
+            cause = "several rows share an epoch"
+        else:
+            return "epoch"
+        self.warnings.append(f"{source} goes by step, since {cause}.")
+        return "step"
 
     def table(self) -> MetricTable:
         values: dict[str, dict[int, float]] = {name: {} for name in self.name_of.values()}
@@ -117,13 +146,27 @@ class _Reader:
         if crowded:
             self.warnings.append(
                 f"{self.index} {some(sorted(crowded))}: scored at several steps, and only the last "
-                f"counts. To pick among steps, remove the {self.index} column."
+                "counts. To pick among steps, pass --axis step."
             )
-        ordered = sorted(epochs)
-        columns = {
-            name: self._as_fractions(name, ordered, by_epoch) for name, by_epoch in values.items()
-        }
-        return MetricTable(ordered, columns, self.stated, files, warnings=self.warnings)
+        ordered = sorted(self._checkpoints(epochs, values))
+        columns = {n: np.array([v.get(e, math.nan) for e in ordered]) for n, v in values.items()}
+        self._to_fractions(columns, ordered)
+        return MetricTable(
+            ordered,
+            make_columns(columns, self.stated),
+            self.axis,
+            self.stated,
+            files,
+            warnings=self.warnings,
+        )
+
+    def _checkpoints(self, logged: set[int], values: dict[str, dict[int, float]]) -> set[int]:
+        """A trainer's log has far more steps than checkpoints."""
+        scored = {step for name in self.voting for step in values[name]}
+        if not (self.axis == "step" and self.epoch and scored and scored < logged):
+            return logged
+        self.warnings.append(f"Left out step {some(sorted(logged - scored))}, where nothing votes.")
+        return scored
 
     def _rows(self) -> Iterator[tuple[int, int, float, dict[str, str]]]:
         """Each row with its line, its epoch and its step (NaN if it has none)."""
@@ -147,13 +190,17 @@ class _Reader:
         cell = row.get(self.index, "")
         if not any(map(str.isdigit, cell)):  # empty, a unit, or a footer such as "mean"
             return None
-        # An epoch has no decimals, so a comma in it marks thousands unless the table says not.
-        epoch = self._number_or_nan(cell, self.marks[self.index] or ".")
+        epoch = self._whole(row, self.index)
         if not (epoch.is_integer() and 0 <= epoch <= MAX_EPOCH):
             raise InputError(
                 f"{self.records.place(line)}: {self.index} is {cell!r}, not a whole number from 0."
+                + (" Go by a column of steps." if self.axis == "epoch" and epoch % 1 > 0 else "")
             )
         return int(epoch)
+
+    def _whole(self, row: dict[str, str], column: str) -> float:
+        """An epoch or a step. A comma in it marks thousands, unless the table says not."""
+        return self._number_or_nan(row.get(column, ""), self.marks[column] or ".")
 
     def _values(self, line: int, row: dict[str, str]) -> Iterator[tuple[str, float]]:
         for header, cell in row.items():
@@ -177,20 +224,13 @@ class _Reader:
         except ValueError:
             return math.nan
 
-    def _as_fractions(self, name: str, epochs: list[int], values: dict[int, float]) -> Array:
-        column: Array = np.array([values.get(epoch, math.nan) for epoch in epochs])
-        finite = column[np.isfinite(column)]
-        is_score = names.meaning(name).measure in names.SCORES and name in self.voting
-        if not (is_score and finite.size) or (finite.min() >= 0 and finite.max() <= 1):
-            return column
-        # 0 is as good a percentage as a fraction.
-        if ((finite > 1) & (finite <= 100) | (finite == 0)).all():
-            self.warnings.append(f"{name}: values were read as percentages.")
-            return column / 100
-        low, high = (epochs[np.argmax(column == end)] for end in (finite.min(), finite.max()))
-        self.warnings.append(
-            f"{name} runs from {values[low]:g} ({self.index} {low}) to {values[high]:g} "
-            f"({self.index} {high}), which is neither all fractions nor all percentages. "
-            "It votes as it is; correct a wrong score, and leave a missing one empty."
-        )
-        return column
+    def _to_fractions(self, columns: dict[str, Array], epochs: list[int]) -> None:
+        places, errors = [f"{self.index} {epoch}" for epoch in epochs], standard_errors(columns)
+        for name in [name for name in columns if name in self.voting and names.is_a_share(name)]:
+            try:
+                unit, warning = percent.unit_of(columns[name], name, places)
+            except InputError as error:
+                raise InputError(f"{self.records.source}: {error}") from None
+            self.warnings += [warning] if warning else []
+            for each in filter(None, (name, errors.get(name))):
+                columns[each] /= unit

@@ -31,6 +31,7 @@ class Header:
     description: str
     matches: Callable[[set[str]], bool]  # given the `names.key` of each cell
     least_columns: int = 2
+    otherwise: "Header | None" = None  # for a table in which no row matches
 
 
 @dataclass
@@ -120,7 +121,8 @@ def _from_spreadsheet(path: Path, header: Header) -> Records:
 
 
 def _header_row(rows: NumberedRows, header: Header) -> tuple[int, list[str]] | None:
-    for line, row in islice(rows, HEADER_SEARCH_ROWS):
+    top = list(islice(rows, HEADER_SEARCH_ROWS))
+    for line, row in top:
         filled = [cell for cell in row if cell.strip()]
         # `Epoch,100` in a block of notes is no header.
         named = [cell for cell in filled if any(map(str.isalpha, cell))]
@@ -128,7 +130,7 @@ def _header_row(rows: NumberedRows, header: Header) -> tuple[int, list[str]] | N
             {names.key(cell) for cell in named}
         ):
             return line, [cell.strip() for cell in row]
-    return None
+    return _header_row(top, header.otherwise) if header.otherwise else None
 
 
 def _no_header(source: str, header: Header) -> InputError:
@@ -188,18 +190,20 @@ def _keyed_rows(document: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _from_json_lines(source: str, lines: list[str], whole_file_error: Exception) -> Records:
-    objects, broken = [], []
+    objects, broken, other = [], [], []
     for number, line in enumerate(lines, start=1):
-        if line.lstrip().startswith("{"):  # trainers print plain text between the records
+        if line.lstrip().startswith("{"):
             try:
                 objects.append((number, json.loads(line)))
             except (ValueError, RecursionError):
                 broken.append(number)
+        elif line.strip():  # trainers print plain text between the records
+            other.append(number)
     if len(broken) >= len(objects):
         raise InputError(f"{source} is not valid JSON: {whole_file_error}.")
     records = _from_objects(source, objects, unit="line")
-    if broken:
-        records.warnings.append(f"{source}: skipped line {some(broken)}: not valid JSON.")
+    if skipped := sorted(broken + other):
+        records.warnings.append(f"{source}: skipped line {some(skipped)}: not a JSON object.")
     return records
 
 

@@ -1,5 +1,7 @@
 """Tables of other shapes, turned into a column per metric."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from histopick.errors import InputError, some
@@ -60,7 +62,7 @@ def without_wandb_decoration(records: Records) -> Records:
         return records
     runs = dict.fromkeys(column.rpartition(" - ")[0] for column in decorated)
     if len(runs) > 1:
-        raise InputError(f"{records.source} holds several runs ({some(runs)}). Export only one.")
+        raise _several_runs(records, runs)
     renamed = {
         column: column.rpartition(" - ")[2] if column in decorated else column
         for column in records.columns
@@ -73,13 +75,26 @@ def without_wandb_decoration(records: Records) -> Records:
     return replace(records, rows=rows, columns=list(dict.fromkeys(renamed.values())))
 
 
-def numbered_by(records: Records, column: str) -> Records:
-    """Give each distinct value of a column an epoch, in order of appearance."""
-    numbers: dict[str, str] = {}
-    rows = [
-        (line, {**row, "epoch": numbers.setdefault(row[column], str(len(numbers)))})
-        if column in row
-        else (line, row)
-        for line, row in records.rows
+def require_one_wandb_run(records: Records) -> list[str]:
+    """Without the twins, `A - f1` and `B - f1` may be runs or benchmarks. Gives warnings."""
+    owners = defaultdict(list)
+    for column in records.columns:
+        owner, _, metric = column.rpartition(" - ")
+        if owner and names.meaning(metric).role != "ignored":
+            owners[metric].append(owner)
+    shared = {metric: runs for metric, runs in owners.items() if len(runs) > 1}
+    is_wandbs = not {"Step", "trainer/global_step"}.isdisjoint(records.columns)
+    for metric, runs in shared.items():
+        if is_wandbs or names.meaning(metric).benchmark or names.meaning(metric).role == "rank":
+            raise _several_runs(records, runs)
+    return [
+        f"{some(runs)} were taken for benchmarks that have {metric}. If they are runs, keep one."
+        for metric, runs in shared.items()
     ]
-    return replace(records, rows=rows, columns=["epoch", *records.columns])
+
+
+def _several_runs(records: Records, runs: Iterable[str]) -> InputError:
+    return InputError(
+        f"{records.source} holds several runs ({some(runs)}): Weights & Biases names its columns "
+        "`RUN - METRIC`. Export only one run; or, if those are benchmarks, join the names with _."
+    )

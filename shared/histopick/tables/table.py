@@ -6,37 +6,77 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.schemas.selections import Columns, Role
-from histopick.tables.roles import assign_roles
+from histopick.schemas.selections import BENCHMARK_ROLES, Axis, Columns, Direction, Role
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    name: str
+    values: Array  # one for each row, NaN where there is none
+    role: Role
+    direction: Direction
+    stderr: Array | None = None
+    # Of a score that histopick computed: (resamples, rows) on resampled test sets,
+    resampled: Array | None = None
+    repeated: Array | None = None  # and (repeats, rows) for each split and seed.
+
+    @property
+    def known(self) -> Array:
+        return np.isfinite(self.values)
+
+    @property
+    def votes(self) -> bool:
+        """With no value at all it cannot, or it would exclude every checkpoint."""
+        return self.role != "ignored" and bool(self.known.any())
+
+    @property
+    def sign(self) -> int:
+        """What turns a rise into a gain."""
+        return -1 if self.direction == "lower" else 1
+
+
+@dataclass
+class Stated:
+    """What is known of some columns, whatever their names suggest."""
+
+    roles: dict[str, Role] = field(default_factory=dict)
+    directions: dict[str, Direction] = field(default_factory=dict)
 
 
 @dataclass
 class MetricTable:
-    epochs: list[int]  # ascending and unique
-    columns: dict[str, Array]  # a value per epoch, NaN where there is none
-    stated_roles: dict[str, Role] = field(default_factory=dict)
+    epochs: list[int]  # ascending and unique; steps, if that is the axis
+    columns: dict[str, Column]
+    axis: Axis = "epoch"
+    stated: Stated = field(default_factory=Stated)
     files: dict[int, str] = field(default_factory=dict)
     weights: dict[int, str] = field(default_factory=dict)
     # Why an (epoch, column) has no value, where that is known.
     gaps: dict[tuple[int, str], str] = field(default_factory=dict)
-    # Of computed scores: each one's (resamples, epochs) values on resampled test sets.
-    resampled: dict[str, Array] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    has_epochs: bool = True  # if not, `epochs` only numbers the files
 
-    def has_values(self, column: str) -> bool:
-        return bool(np.isfinite(self.columns[column]).any())
+    def voting(self, *roles: Role) -> list[Column]:
+        return [c for c in self.columns.values() if c.role in roles and c.votes]
+
+    def benchmarks(self) -> list[Column]:
+        return self.voting(*BENCHMARK_ROLES)
 
     def roles(self) -> dict[str, Role]:
-        """A column with no value at all has no vote, or it would exclude every checkpoint."""
-        roles = assign_roles(filter(self.has_values, self.columns), self.stated_roles)
-        return {column: roles.get(column, "ignored") for column in self.columns}
+        return {name: c.role if c.votes else "ignored" for name, c in self.columns.items()}
+
+    def directions(self) -> dict[str, Direction]:
+        return {name: c.direction for name, c in self.columns.items() if c.votes}
 
     def to_columns(self) -> Columns:
         return {
             "epoch": list(self.epochs),
             **{
-                name: [value if math.isfinite(value) else None for value in column.tolist()]
+                name: [value if math.isfinite(value) else None for value in column.values.tolist()]
                 for name, column in self.columns.items()
             },
         }
+
+
+def complete_rows(columns: list[Column]) -> Array:
+    """Those that have a value in each."""
+    return np.flatnonzero(np.all([column.known for column in columns], axis=0))

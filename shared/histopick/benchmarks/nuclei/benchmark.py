@@ -1,7 +1,6 @@
 """Train a decoder on the training images, and score the test images whole."""
 
 import io
-import math
 
 import numpy as np
 from PIL import Image
@@ -12,23 +11,37 @@ from histopick.benchmarks.nuclei import instances, planning
 from histopick.benchmarks.nuclei.light import LightSegmenter
 from histopick.benchmarks.nuclei.paper import PaperSegmenter
 from histopick.benchmarks.nuclei.samples import Samples
-from histopick.evaluation.task import Outcome, Task
+from histopick.datasets.splits import Partition
+from histopick.evaluation.outcome import Outcome
+from histopick.evaluation.task import Task
 from histopick.schemas.settings import NucleiSettings
-from histopick.scores.bootstrap import resamples, weighted_mean
 from histopick.scores.instances import Overlaps
+from histopick.scores.scorer import Predictions, mean_of, score
 
+METRICS = {name: mean_of(name) for name in ("aji", "pq", "dice")}
 OVERLAYS, OVERLAY_SIDE = 3, 400
 TRUE_COLOUR, PREDICTED_COLOUR = (0, 255, 255), (255, 220, 0)  # apart for colour-blind eyes too
 MPP_BETWEEN_40X_AND_20X = 0.35
 
 
 def evaluate(task: Task, settings: NucleiSettings) -> Outcome:
-    parts = planning.split(task.dataset.index.first(settings.tiles), settings, task.seed)
+    index = task.dataset.index.first(settings.tiles)
+    splits = planning.splits(index, settings, task.seed)
+    repeats, pictures = zip(*(_predict(task, parts, settings) for parts in splits), strict=True)
+    outcome = score(repeats, METRICS, index.groups, task.seed)
+    outcome.files = pictures[0]
+    return outcome
+
+
+def _predict(
+    task: Task, parts: Partition, settings: NucleiSettings
+) -> tuple[Predictions, dict[str, bytes]]:
+    """Each test image's scores, and overlays of the first few."""
     samples = Samples(task.dataset, settings, task.branch.architecture.patch)
     segmenter = (
-        LightSegmenter(task, samples, settings.light)
+        LightSegmenter(task, samples, settings.light, parts.seed)
         if settings.decoder == "light"
-        else PaperSegmenter(task, samples, settings.paper)
+        else PaperSegmenter(task, samples, settings.paper, parts.seed)
     )
     segmenter.fit(parts)
 
@@ -44,18 +57,9 @@ def evaluate(task: Task, settings: NucleiSettings) -> Outcome:
         if true.any() and len(files) < OVERLAYS:
             files[f"overlay-{len(files) + 1}.png"] = overlay(image, true, predicted)
 
-    by_image = dict(zip(("aji", "pq", "dice"), np.transpose(rows), strict=True))
-    scored = ~np.isnan(by_image["aji"])
-    return Outcome(
-        scores={k: v[scored].mean() if scored.any() else math.nan for k, v in by_image.items()},
-        details={"images": len(rows), "empty_images": int((~scored).sum())},
-        samples={"items": parts.test, **by_image},
-        files=files,
-        resampled=[
-            weighted_mean(by_image["aji"], counts)
-            for counts in resamples(parts.test, task.dataset.index.groups, task.seed)
-        ],
-    )
+    by_image = dict(zip(METRICS, np.transpose(rows), strict=True))
+    details = {"images": len(rows), "empty_images": int(np.isnan(by_image["aji"]).sum())}
+    return Predictions(parts.test, by_image, details), files
 
 
 def overlay(image: Array, true: Array, predicted: Array) -> bytes:

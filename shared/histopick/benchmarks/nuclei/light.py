@@ -60,8 +60,10 @@ class LightDecoder(nn.Module):
 
 
 class LightSegmenter:
-    def __init__(self, task: Task, samples: Samples, settings: LightDecoderSettings) -> None:
-        self.task, self.samples, self.settings = task, samples, settings
+    def __init__(
+        self, task: Task, samples: Samples, settings: LightDecoderSettings, seed: int
+    ) -> None:
+        self.task, self.samples, self.settings, self.seed = task, samples, settings, seed
         self.cells = max(1, round(samples.patch / 4))
 
     def fit(self, parts: Partition) -> None:
@@ -78,13 +80,13 @@ class LightSegmenter:
         first = map(tokens, range(min(64, len(items))))
         some_tokens = np.concatenate([t[::5, ::5].reshape(-1, t.shape[2]) for t in first])
         std, mean = torch.std_mean(torch.from_numpy(some_tokens).float(), dim=0, correction=0)
-        torch.manual_seed(self.task.seed)
+        torch.manual_seed(self.seed)
         self.decoder = LightDecoder(mean, std, settings.width, self.cells).to(device)
 
         side, areas = min(CROP_TOKENS, *map(min, grids)), np.prod(grids, axis=1)
 
         def loss(step: int) -> Tensor:
-            random = np.random.default_rng([self.task.seed, step])
+            random = np.random.default_rng([self.seed, step])
             inputs, wanted = [], []
             for i in random.choice(len(items), settings.batch, p=areas / areas.sum()):
                 top, left = (random.integers(length - side + 1) for length in grids[i])
@@ -95,7 +97,7 @@ class LightSegmenter:
             return depth_loss(self.decoder(batch), target.float())
 
         Training(settings.steps, settings.learning_rate, settings.weight_decay, loss, 1).run(
-            self.decoder, self.task
+            self.decoder, self.task, self.seed
         )
 
     def segment(self, image: Array, scale: instances.Scale) -> Array:

@@ -27,19 +27,21 @@ Tile = tuple[int, int, int]  # an item, and a top left corner in it
 
 
 class PaperSegmenter:
-    def __init__(self, task: Task, samples: Samples, settings: PaperDecoderSettings) -> None:
-        self.task, self.samples, self.settings = task, samples, settings
-        torch.manual_seed(task.seed)
+    def __init__(
+        self, task: Task, samples: Samples, settings: PaperDecoderSettings, seed: int
+    ) -> None:
+        self.task, self.samples, self.settings, self.seed = task, samples, settings, seed
+        torch.manual_seed(seed)
         self.decoder = CellViTDecoder(task.branch.architecture.width, settings.width)
         self.decoder.to(task.embedder.device).eval()
         self.side = window_side(samples.longest_side, TILE_SIZE, samples.multiple)
         self._whole = lru_cache(maxsize=64)(self._with_targets)
 
     def fit(self, parts: Partition) -> None:
-        self.training(parts).run(self.decoder, self.task)
+        self.training(parts).run(self.decoder, self.task, self.seed)
 
     def training(self, parts: Partition) -> Training:
-        settings, seed = self.settings, self.task.seed
+        settings, seed = self.settings, self.seed
         train, validation = self._tiles(parts.train), self._tiles(parts.validation)
         per_epoch = math.ceil(len(train) / settings.batch)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from histopick.benchmarks.nuclei.tiling import corners
-from histopick.datasets.splits import Partition, partition
+from histopick.datasets.splits import Partition, repeated_splits, warnings_of
 from histopick.schemas.datasets import TILE_SIZE, Index, Manifest
 from histopick.schemas.settings import NucleiSettings
 
@@ -35,13 +35,12 @@ def variants(
             )
 
 
-def split(index: Index, settings: NucleiSettings, seed: int) -> Partition:
-    validation_share = settings.validation_share if settings.decoder == "paper" else None
-    return partition(index, seed, settings.test_share, validation_share)
+def splits(index: Index, settings: NucleiSettings, seed: int) -> list[Partition]:
+    return repeated_splits(index, settings, seed, validate=settings.decoder == "paper")
 
 
 def check(index: Index, settings: NucleiSettings, seed: int) -> list[str]:
-    return split(index, settings, seed).warnings
+    return warnings_of(splits(index, settings, seed))
 
 
 def work(settings: NucleiSettings, manifest: Manifest) -> dict[str, int]:
@@ -61,5 +60,6 @@ def work(settings: NucleiSettings, manifest: Manifest) -> dict[str, int]:
         tested = manifest.splits.get("test", 0) / manifest.count or settings.test_share
         trained = (1 - tested) * (1 - settings.validation_share)
         encoding, decoding = 0, tiles * PAPER_TILE_WORK * (trained * paper.epochs + tested / 3)
+    decoding *= settings.repeats or 1
     scale = f"at 1/{settings.shrink}"
     return {f"{TOKEN_STAGE} {scale}": encoding, f"{DECODER_STAGE} {scale}": math.ceil(decoding)}

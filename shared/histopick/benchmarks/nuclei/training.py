@@ -29,10 +29,11 @@ class Training:
     validation_loss: Callable[[], float] | None = None
     validate_every: int = 1
 
-    def run(self, model: nn.Module, task: Task) -> None:
+    def run(self, model: nn.Module, task: Task, seed: int) -> None:
+        name = f"decoder {seed}"
         optimiser = torch.optim.AdamW(model.parameters(), weight_decay=self.weight_decay)
         state: dict[str, Any] = {"step": 0, "best": None, "best_loss": math.inf}
-        if saved := task.saved_progress():
+        if saved := task.saved_progress(name):
             state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
             model.load_state_dict(state["model"])
             optimiser.load_state_dict(state["optimiser"])
@@ -40,7 +41,7 @@ class Training:
 
         saved_at = time.monotonic()
         for step in range(state["step"], self.steps):
-            self._step(model.train(), optimiser, step, task.seed)
+            self._step(model.train(), optimiser, step, seed)
             done = state["step"] = step + 1
             if self.validation_loss and (done % self.validate_every == 0 or done == self.steps):
                 model.eval()
@@ -49,7 +50,7 @@ class Training:
             if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS or done == self.steps:
                 state |= {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
                 torch.save(state, buffer := io.BytesIO())
-                task.save_progress(buffer.getvalue())
+                task.save_progress(name, buffer.getvalue())
                 saved_at = time.monotonic()
             task.advance(self.work_per_step)
         model.load_state_dict(state["best"] or model.state_dict())

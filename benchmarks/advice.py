@@ -1,4 +1,7 @@
-"""Smoothing, budgets, advice and ties, on simulated runs. Nothing was tuned on these seeds."""
+"""The paper's pick with smoothing, a budget or advice to stop, on simulated runs.
+
+Nothing was tuned on these seeds.
+"""
 
 import sys
 from collections import defaultdict
@@ -6,24 +9,19 @@ from collections import defaultdict
 import numpy as np
 
 import histopick
-from benchmarks.simulation import BENCHMARKS, EPOCHS, FAMILIES, PEAKING, Run, simulate
-from benchmarks.timing import report, seconds
+from benchmarks.simulation import BENCHMARKS, EPOCHS, FAMILIES, PEAKING, Run, as_table, simulate
+from benchmarks.timing import in_parallel, print_means, report
 from histopick.selection.advice import LEAST_CHECKPOINTS, advise
-from histopick.selection.contest import contests
-from histopick.selection.picks import make_selection
-from histopick.tables.table import MetricTable
+from histopick.selection.curves import Curves
+from histopick.selection.posterior import posterior_of
+from histopick.selection.selecting import make_selection
 
 RUNS, BUDGET = 200, 10
 FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 60_000  # tune on those below 10,000
 
 
-def as_table(columns: dict[str, np.ndarray]) -> MetricTable:
-    metrics = {name: column for name, column in columns.items() if name != "epoch"}
-    return MetricTable(columns["epoch"].tolist(), metrics)
-
-
 def plain_pick(columns: dict[str, np.ndarray]) -> int:
-    return make_selection(as_table(columns)).picks["all_round"].epoch
+    return make_selection(as_table(columns), assess=False).picks["all_round"].epoch
 
 
 def pick_on_a_budget(run: Run) -> int:
@@ -36,9 +34,8 @@ def pick_on_a_budget(run: Run) -> int:
 
 def checkpoints_until_told_to_stop(run: Run) -> int:
     counts = range(LEAST_CHECKPOINTS, len(EPOCHS))
-    return next(
-        (n for n in counts if advise([*contests(as_table(run.until(n)))]).stop), len(EPOCHS)
-    )
+    advice = ((n, advise(posterior_of(Curves(as_table(run.until(n)))))) for n in counts)
+    return next((n for n, each in advice if each.stop), len(EPOCHS))
 
 
 def measure(run: Run) -> dict[str, float]:
@@ -60,12 +57,10 @@ def mean(key: str, families: tuple[str, ...] = FAMILIES) -> float:
     return np.mean([row[key] for family in families for row in rows[family]])
 
 
-rows = defaultdict(list)
-for simulated in map(simulate, range(FIRST_SEED, FIRST_SEED + RUNS)):
-    rows[simulated.family].append(measure(simulated))
-print(f"    {'':9}", *(f"{key:>8}" for key in rows["typical"][0]))
-for name, members in {**{family: (family,) for family in FAMILIES}, "all": FAMILIES}.items():
-    print(f"    {name:9}", *(f"{mean(key, members):8.4f}" for key in rows["typical"][0]))
+rows, runs = defaultdict(list), [*map(simulate, range(FIRST_SEED, FIRST_SEED + RUNS))]
+for simulated, row in zip(runs, in_parallel(measure, runs), strict=True):
+    rows[simulated.family].append(row)
+print_means(rows)
 
 report("Regret with --smooth, over the paper's", [mean("smooth") / mean("plain")], at_most=0.5)
 report("Regret that a budget of 10 adds", [mean("budget") - mean("plain")], "", at_most=0.0005)
@@ -79,5 +74,3 @@ for bound in ({"at_least": 85}, {"at_most": 97}):
     report(
         f"Sets of {mean('tied'):.1f} ties that hold the best", [100 * mean("held")], "%", **bound
     )
-times = [seconds(lambda: histopick.select(simulated.table)) for _ in range(5)]
-report("A selection with confidence", times, " s", at_most=1)

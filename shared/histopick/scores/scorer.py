@@ -1,0 +1,73 @@
+"""From what a benchmark's heads predict for each test item, to its scores and their noise."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from histopick.arrays import Array
+from histopick.evaluation.outcome import Outcome
+from histopick.scores.bootstrap import resamples
+
+PerItem = Mapping[str, Array]  # labels, predictions and the like, with a row for each test item
+# Takes how often each item counts, so that one function gives a score and its resamples.
+Weighted = Callable[[Array], float]
+Metric = Callable[[PerItem], Weighted]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Of one repeat: one split, and one seed for the head."""
+
+    items: Array  # the test items' positions in the dataset
+    values: dict[str, Array]
+    details: dict[str, Any] = field(default_factory=dict)  # what the fit chose
+
+
+def score(
+    repeats: Sequence[Predictions],
+    metrics: Mapping[str, Metric],
+    groups: Sequence[str] | None,
+    seed: int,
+    *,
+    pooled: bool = False,
+) -> Outcome:
+    """Each metric's mean over the repeats or, if `pooled`, its value on all their predictions.
+
+    The first metric is the one that votes. It is also given for each repeat, and for each
+    resample of the test items; an item that several repeats test is drawn once for them all.
+    """
+    samples = {key: np.concatenate([r.values[key] for r in repeats]) for key in repeats[0].values}
+    items = np.concatenate([repeat.items for repeat in repeats])
+    number = np.repeat(np.arange(len(repeats)), [len(repeat.items) for repeat in repeats])
+    each_repeat = [np.flatnonzero(number == n) for n in range(len(repeats))]
+
+    def mean_over(parts: list[Array], metric: Metric) -> Weighted:
+        scorers = [metric({key: value[rows] for key, value in samples.items()}) for rows in parts]
+        return lambda counts: weighted_mean(
+            np.array([scorer(counts[rows]) for scorer, rows in zip(scorers, parts, strict=True)]),
+            np.ones(len(parts)),
+        )
+
+    parts, once = [np.arange(len(items))] if pooled else each_repeat, np.ones(len(items))
+    main = next(iter(metrics.values()))
+    return Outcome(
+        scores={name: mean_over(parts, metric)(once) for name, metric in metrics.items()},
+        details=dict(repeats[0].details),
+        samples={"items": items, "repeat": number, **samples},
+        resampled=list(map(mean_over(parts, main), resamples(items, groups, seed))),
+        repeated=[mean_over([rows], main)(once) for rows in each_repeat],
+    )
+
+
+def mean_of(key: str) -> Metric:
+    """Of a score that each item has by itself."""
+    return lambda values: lambda counts: weighted_mean(values[key], counts)
+
+
+def weighted_mean(values: Array, counts: Array) -> float:
+    """Of the values that are not NaN."""
+    total = counts[~np.isnan(values)].sum()
+    return float(np.nansum(values * counts) / total) if total else math.nan

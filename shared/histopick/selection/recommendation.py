@@ -1,0 +1,92 @@
+"""The checkpoint to use: the last, unless the evidence supports an earlier one."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from histopick.arrays import Array
+from histopick.errors import listed
+from histopick.schemas.selections import Recommendation, Verdict
+from histopick.selection.posterior import Posterior
+
+INTERVAL = NormalDist().inv_cdf(0.95)  # standard deviations, on either side
+LEAST_GAIN = 0.002
+# A sure loss on one benchmark foretells losses on tasks that have no vote, so it counts again.
+LOSS_WEIGHT, MOST_PENALTY = 2, 0.04
+LOOK_BACK = 2 / 3  # of a candidate's epoch
+
+
+def recommend(posterior: Posterior) -> Recommendation:
+    gain, doubt = posterior.mean_gain()
+    is_supported = (gain > doubt) & (gain - _penalty(posterior) > LEAST_GAIN)
+    place = int(np.where(is_supported, gain, -np.inf).argmax()) if is_supported.any() else -1
+    low, high = gain[place] - INTERVAL * doubt[place], gain[place] + INTERVAL * doubt[place]
+    verdict: Verdict = "keep_final" if place == -1 else "clear" if low > 0 else "likely"
+
+    table, units, epoch = posterior.curves.table, posterior.units, int(posterior.epochs[place])
+    unit = 1 if np.ptp(units) else units[0]
+    trades = posterior.gains()[0][:, place] * units
+    return Recommendation(
+        epoch=epoch,
+        file=table.files.get(epoch),
+        weights=table.weights.get(epoch),
+        verdict=verdict,
+        gain=gain[place] * unit,
+        interval=(low * unit, high * unit),
+        tied=posterior.tied_with(posterior.candidates[place]),
+        trades={c.name: trade for c, trade in zip(posterior.benchmarks, trades, strict=True)},
+        reason=_why_final(posterior) if place == -1 else f"{_changes(posterior, place)}.",
+        final_epoch=int(posterior.epochs[-1]),
+    )
+
+
+def _penalty(posterior: Posterior) -> Array:
+    """For each candidate, from the benchmarks that still improve by the end."""
+    gains, doubts = posterior.gains()
+    losses = np.maximum(0, -(gains + doubts))
+    # A benchmark that was climbing shortly before, and is not seen to fall since, may climb on.
+    before = np.searchsorted(posterior.epochs, LOOK_BACK * posterior.epochs)
+    losses = np.where(gains < doubts, np.maximum(losses, losses[:, before]), losses)
+    return np.asarray(np.minimum(MOST_PENALTY, LOSS_WEIGHT * losses.mean(axis=0)))
+
+
+def _changes(posterior: Posterior, place: int) -> str:
+    """What each benchmark has done since a candidate."""
+    gains, doubts = (each[:, place] for each in posterior.gains())
+    names = np.array([column.name for column in posterior.benchmarks])
+    is_sure = np.abs(gains) > doubts
+    since = f"{posterior.curves.table.axis} {posterior.epochs[place]}"
+    if not (is_sure & (gains > 0)).any():
+        return f"Since {since}, the mean score has got worse, though no single one surely has"
+    order = np.argsort(-np.abs(gains), kind="stable")
+    changes = {
+        "got worse": is_sure & (gains > 0),
+        "improved": is_sure & (gains < 0),
+        "not clearly changed": ~is_sure,
+    }
+    parts = [
+        f"{listed(names[order][which[order]], 3)} {'has' if which.sum() == 1 else 'have'} {change}"
+        for change, which in changes.items()
+        if which.any()
+    ]
+    return f"Since {since}, {'; '.join(parts)}"
+
+
+def _why_final(posterior: Posterior) -> str:
+    gain, doubt = posterior.mean_gain()
+    if len(gain) == 1:
+        return "It is the only checkpoint with benchmark scores."
+    if not any(np.ptp(column.values[posterior.rows]) for column in posterior.benchmarks):
+        return "No benchmark tells the checkpoints apart. Add a harder one."
+    best = int(gain.argmax())
+    rival = f"{posterior.curves.table.axis} {posterior.epochs[best]}"
+    if gain[best] <= 1e-9:
+        return "No earlier checkpoint is expected to score better."
+    if gain[best] <= doubt[best]:
+        return f"The best of the earlier ones, {rival}, leads by no more than the noise."
+    if gain[best] <= LEAST_GAIN:
+        return f"The best of the earlier ones, {rival}, leads by too little to matter."
+    return (
+        f"The best of the earlier ones, {rival}, leads by too little to give up later training, "
+        "which some benchmarks were still gaining from."
+    )

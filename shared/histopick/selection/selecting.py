@@ -1,0 +1,127 @@
+"""A whole selection: the recommendation, the paper's picks, and what to know about them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from histopick.errors import InputError, listed, some
+from histopick.schemas.selections import Axis, ColumnNames, Selection, TableOptions
+from histopick.selection import caveats, confidence, picks
+from histopick.selection.advice import advise
+from histopick.selection.contest import ROLES_BY_PICK, Contest, contests
+from histopick.selection.curves import LEAST_POINTS, Curves
+from histopick.selection.posterior import Posterior, posterior_of
+from histopick.selection.recommendation import recommend
+from histopick.tables.reading import read_table
+from histopick.tables.table import MetricTable
+
+
+def select(
+    table: Any,
+    smooth: bool = False,
+    *,
+    classification: ColumnNames = (),
+    segmentation: ColumnNames = (),
+    other: ColumnNames = (),
+    rank: ColumnNames = (),
+    ignore: ColumnNames = (),
+    lower: ColumnNames = (),
+    axis: Axis | None = None,
+) -> Selection:
+    """Recommend a checkpoint, and make the paper's picks, from a path, a mapping or a DataFrame.
+
+        select("metrics.csv", other="expr_score", lower="expr_score").recommended.epoch
+
+    With `smooth`, the paper's picks are made from denoised curves. `lower` names the columns in
+    which lower is better, and `axis` says whether rows go by epoch or by step. The other keywords
+    give columns another role than their names suggest.
+    """
+    options = TableOptions.of(
+        axis,
+        classification=classification,
+        segmentation=segmentation,
+        other=other,
+        rank=rank,
+        ignore=ignore,
+        lower=lower,
+    )
+    return required(make_selection(read_table(table, options), smooth=smooth))
+
+
+def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = True) -> Selection:
+    """All that the table allows, which may be nothing. `assess` adds the picks' confidence."""
+    curves = Curves(table)
+    every, posterior = list(contests(curves)), posterior_of(curves)
+    nonempty = [contest for contest in every if len(contest.rows)]
+    selection = Selection(
+        axis=table.axis,
+        recommended=posterior and recommend(posterior),
+        picks=dict.fromkeys(ROLES_BY_PICK)
+        | {contest.name: picks.pick_of(contest, smooth=smooth) for contest in nonempty},
+        columns=table.roles(),
+        directions=table.directions(),
+        excluded=picks.exclusions(table, every),
+        smooth=smooth,
+        advice=advise(posterior),
+        warnings=[
+            *table.warnings,
+            *caveats.of_columns(table),
+            *picks.shortcomings(table, every, smooth=smooth),
+        ],
+        table=table.to_columns(),
+    )
+    if posterior and (recommended := selection.recommended):
+        selection.warnings += posterior.assumptions()
+        selection.warnings += caveats.of_collapse(table, recommended.epoch)
+        selection.notes += _noise_notes(posterior)
+        if (paper := selection.picks["all_round"]) and paper.epoch != recommended.epoch:
+            why = caveats.why_the_paper_differs(posterior, paper, recommended.epoch)
+            recommended.versus_paper = why
+    if assess and nonempty and len(table.epochs) > 1:
+        _assess(selection, nonempty)
+    return selection
+
+
+def required(selection: Selection) -> Selection:
+    """The selection if it recommends a checkpoint; otherwise an error that says what is lacking."""
+    if selection.recommended:
+        return selection
+    if not selection.table["epoch"]:
+        raise InputError("Cannot select: there is no checkpoint yet.")
+    mapping = some((f"{column} ({role})" for column, role in selection.columns.items()), 30)
+    lines = [
+        "Cannot select: there is no benchmark score (such as F1, accuracy, AUC, AJI, Dice or a "
+        "C-index; or name a column with --classification, --segmentation or --other).",
+        f"Columns: {mapping or 'none'}.",
+    ]
+    raise InputError("\n".join(lines + selection.warnings))
+
+
+def _assess(selection: Selection, nonempty: list[Contest]) -> None:
+    first, smooth = nonempty[0], selection.smooth
+    for contest in nonempty:
+        pick = selection.picks[contest.name]
+        assert pick is not None
+        place = contest.epochs.tolist().index(pick.epoch)
+        if confidence.can_judge(contest):
+            pick.confidence = confidence.confidence_in(contest, place, smooth=smooth)
+        if contest is first or contest.benchmarks != first.benchmarks:
+            selection.warnings += confidence.fragility(contest, place, smooth=smooth)
+    selection.notes += [*confidence.limits_of(first), confidence.OPTIMISM]
+
+
+def _noise_notes(posterior: Posterior) -> Iterator[str]:
+    columns = posterior.benchmarks
+    sources = {
+        "a paired bootstrap of the test sets": any(c.resampled is not None for c in columns),
+        "the spread between seeds": any(c.repeated is not None for c in columns),
+        "the stated standard errors": any(c.stderr is not None for c in columns),
+        "the scatter between checkpoints": True,
+    }
+    if len(posterior.rows) > 1:
+        yield f"Uncertainty is from {listed(name for name, is_used in sources.items() if is_used)}."
+    bare = [c.name for c in columns if c.resampled is None and c.stderr is None]
+    if bare and 1 < len(posterior.rows) < LEAST_POINTS:
+        yield (
+            f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "
+            "assumed. A column NAME_stderr would state it."
+        )

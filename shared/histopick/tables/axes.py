@@ -1,0 +1,80 @@
+"""Whether a table's rows go by epoch or by step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from histopick import filenames
+from histopick.schemas.selections import Axis
+from histopick.tables.records import Records
+
+
+class Moment(NamedTuple):
+    """Of one row. What it lacks is NaN."""
+
+    epoch: float
+    step: float
+    benchmarks: list[str]  # those that it scores
+
+
+def has_fractions(moments: Iterable[Moment]) -> bool:
+    return any(math.isfinite(m.epoch) and not m.epoch.is_integer() for m in moments)
+
+
+def shares_epochs(moments: Iterable[Moment]) -> bool:
+    """Whether a benchmark is scored again, at a later step of the same epoch."""
+    latest: dict[tuple[str, float], float] = {}
+    for epoch, step, benchmarks in moments:
+        for name in benchmarks if math.isfinite(epoch) else ():
+            if step > latest.get((name, epoch), math.nan):
+                return True
+            latest[name, epoch] = step
+    return False
+
+
+def steps_restart(moments: Iterable[Moment]) -> bool:
+    """Whether steps are counted within each epoch, so that they cannot order the rows."""
+    steps_of = defaultdict(list)
+    for epoch, step, benchmarks in moments:
+        if benchmarks and math.isfinite(epoch + step):
+            steps_of[epoch].append(step)
+    firsts = [min(steps_of[epoch]) for epoch in sorted(steps_of)]
+    return any(later <= earlier for earlier, later in pairwise(firsts))
+
+
+def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[Records, str]:
+    """With an epoch or a step for each file, and a sentence on where those came from."""
+    files = list(dict.fromkeys(row[column] for _, row in records.rows if column in row))
+    readers: list[tuple[Axis, Callable[[str], int | None]]] = [
+        ("step", filenames.step_in),
+        (axis or "epoch", _number_in_path),
+    ]
+    if axis == "epoch" or (axis is None and all(map(filenames.EPOCH.search, files))):
+        readers.reverse()
+    for index, read in readers:
+        numbers = [read(file) for file in files]
+        if None not in numbers and len({*numbers}) == len(files) and axis in (None, index):
+            note = f"Each {index} is the number in its file's name."
+            break
+    else:
+        index, numbers = axis or "epoch", list(range(1, len(files) + 1))
+        note = (
+            f"The files' names do not number them all, so each {index} is only a place in the "
+            f"list, and {files[-1]} is taken for the last. To be sure, add a column of {index}s."
+        )
+    number_of = dict(zip(files, map(str, numbers), strict=True))
+    rows = [
+        (line, {**row, index: number_of[row[column]]} if column in row else row)
+        for line, row in records.rows
+    ]
+    return replace(records, rows=rows, columns=[index, *records.columns]), note
+
+
+def _number_in_path(file: str) -> int | None:
+    path = PureWindowsPath(file)  # which takes either slash
+    own = filenames.number_in(path.stem)
+    return filenames.number_in(path.parent.name) if own is None else own
