@@ -32,7 +32,7 @@ _RISE = 0.45 + 0.5 * (1 - _TIME) ** 2
 NOISE = {
     "rising": lambda _: _RISE,
     "peaking": lambda peak: 0.45 + 1.0 * (_TIME - peak) ** 2,
-    "faint": lambda peak: 0.45 + 0.4 * (_TIME - peak) ** 2,  # about twice a score's noise
+    "faint": lambda peak: 0.45 + 0.2 * (_TIME - peak) ** 2,  # about twice a score's noise
     "collapsing": lambda peak: np.where(peak + 0.25 < _TIME, 3, _RISE),
     "flat": lambda _: np.full(CHECKPOINTS, 0.6),
 }

@@ -63,4 +63,4 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         sentences.append(
             f"The best may also be {axis} {ranges(rivals, selection.table['epoch'], 8)}."
         )
-    return sentences + ([recommended.versus_paper] if recommended.versus_paper else [])
+    return [*sentences, *filter(None, [recommended.collapse, recommended.versus_paper])]

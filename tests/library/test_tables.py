@@ -319,6 +319,7 @@ def test_a_benchmark_is_ignored_by_its_name(ignored, left):
         ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,10,.7\n1,20,.8", {}, "epoch", [0, 1]),
         ("iteration,f1\n10,.5", {}, "step", [10]),
         ("File,f1\nckpt_ep10.pt,.5\nckpt_ep9.pt,.6", {}, "epoch", [9, 10]),
+        ("file,f1\nep1.pt,.5\nep4.pt,.6\nMean,.55\n(end)", {}, "epoch", [1, 4]),
         ("path,f1\nr3\\5\\model.pt,.5\nr3\\7\\model.pt,.6", {}, "epoch", [5, 7]),
         ("checkpoint,f1\ncheckpoint-500,.5\ncheckpoint-1000,.6", {}, "step", [500, 1000]),
         ("ckpt,f1\nepoch=0-step=10.ckpt,.5\nepoch=0-step=20.ckpt,.6", {}, "step", [10, 20]),

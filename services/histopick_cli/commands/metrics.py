@@ -53,15 +53,7 @@ def import_(
     """Add a table's columns to a run, which is made if it is new."""
     from histopick.tables.reading import read_table
 
-    flags = TableOptions.of(
-        axis,
-        classification=classification,
-        segmentation=segmentation,
-        other=other,
-        rank=rank,
-        ignore=ignore,
-        lower=lower,
-    )
+    flags = TableOptions.among(locals())
     with options.connect() as client:
         found = client.api.own_run(name)
         table = read_table(file, flags, found.axis if found and found.checkpoints else None)

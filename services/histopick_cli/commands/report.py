@@ -45,17 +45,7 @@ def report(
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output must end in .html, and is {output}.")
     roles, pictures = (
-        dict(
-            TableOptions.of(
-                axis,
-                classification=classification,
-                segmentation=segmentation,
-                other=other,
-                rank=rank,
-                ignore=ignore,
-                lower=lower,
-            )
-        ),
+        dict(TableOptions.among(locals())),
         {},
     )
     if path := table_path(source):

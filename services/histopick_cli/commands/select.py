@@ -28,17 +28,7 @@ def select(
     as_json: options.Json = False,
 ) -> None:
     """Say which checkpoint to use, from a run's scores, or from a table that you already have."""
-    roles = dict(
-        TableOptions.of(
-            axis,
-            classification=classification,
-            segmentation=segmentation,
-            other=other,
-            rank=rank,
-            ignore=ignore,
-            lower=lower,
-        )
-    )
+    roles = dict(TableOptions.among(locals()))
     if path := table_path(source):
         from histopick.selection import select
 

@@ -155,15 +155,7 @@ class Run:
     ) -> Selection:
         """As `histopick.select`, on the scores so far and without waiting. See `provisional`."""
         self._spool.flush()
-        options = TableOptions.of(
-            axis,
-            classification=classification,
-            segmentation=segmentation,
-            other=other,
-            rank=rank,
-            ignore=ignore,
-            lower=lower,
-        )
+        options = TableOptions.among(locals())
         return self._api.select(SelectionRequest(run=self.id, smooth=smooth, **dict(options)))
 
     def metrics(self) -> Columns:

@@ -1,7 +1,7 @@
 """A selection, and how to ask for one."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -32,10 +32,11 @@ class TableOptions(Request):
     axis: Axis | None = None
 
     @classmethod
-    def of(cls, axis: str | None = None, **columns: ColumnNames | None) -> Self:
-        """From one name or several for each field."""
-        lists = {k: [v] if isinstance(v, str) else list(v or ()) for k, v in columns.items()}
-        return cls.checked({"axis": axis, **lists})
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of a function that has one for each field. A name may stand alone."""
+        given = {name: arguments[name] for name in TableOptions.model_fields if name != "axis"}
+        lists = {k: [v] if isinstance(v, str) else list(v or ()) for k, v in given.items()}
+        return cls.checked({"axis": arguments["axis"], **lists})
 
 
 class SelectionRequest(TableOptions):
@@ -95,6 +96,7 @@ class Recommendation(BaseModel):
     )
     reason: str
     final_epoch: int = Field(description="The last checkpoint that has the benchmarks' scores.")
+    collapse: str | None = Field(None, description="A warning, if the rank metrics show one there.")
     versus_paper: str | None = Field(
         None, description="Why the paper's all-round pick is another, if it is."
     )

@@ -35,15 +35,7 @@ def suggest(
     """
     if not isinstance(budget, int | np.integer) or budget < 1:
         raise InputError(f"The budget must be a number of checkpoints, and is {budget!r}.")
-    options = TableOptions.of(
-        axis,
-        classification=classification,
-        segmentation=segmentation,
-        other=other,
-        rank=rank,
-        ignore=ignore,
-        lower=lower,
-    )
+    options = TableOptions.among(locals())
     metrics = read_table(table, options)
     if not _benchmarks(metrics):
         raise InputError("The table has no benchmark. Add a column such as crc_f1, empty at first.")

@@ -35,7 +35,7 @@ def of_columns(table: MetricTable) -> Iterator[str]:
             yield f"{names} each vote. If they score one benchmark, --ignore all but one."
 
 
-def of_collapse(table: MetricTable, epoch: int) -> Iterator[str]:
+def of_collapse(table: MetricTable, epoch: int) -> str | None:
     """Each rank metric, as last measured by that epoch, against its best before."""
     signs, end = [], table.epochs.index(epoch) + 1
     for column in table.voting("rank"):
@@ -51,11 +51,12 @@ def of_collapse(table: MetricTable, epoch: int) -> Iterator[str]:
             has_collapsed = 0 <= min(now, best) < COLLAPSED_SHARE * max(now, best)
         if has_collapsed:
             signs.append(f"{column.name} went from {best:.3g} to {now:.3g}")
-    if signs:
-        yield (
-            f"The rank metrics show a collapse by the recommended {table.axis} {epoch}: "
-            f"{listed(signs)}. Tasks unlike these benchmarks may suffer there."
-        )
+    if not signs:
+        return None
+    return (
+        f"The rank metrics show a collapse by the recommended {table.axis} {epoch}: "
+        f"{listed(signs)}. Tasks unlike these benchmarks may suffer there."
+    )
 
 
 def why_the_paper_differs(posterior: Posterior, pick: Pick, epoch: int) -> str:

@@ -35,15 +35,7 @@ def select(
     which lower is better, and `axis` says whether rows go by epoch or by step. The other keywords
     give columns another role than their names suggest.
     """
-    options = TableOptions.of(
-        axis,
-        classification=classification,
-        segmentation=segmentation,
-        other=other,
-        rank=rank,
-        ignore=ignore,
-        lower=lower,
-    )
+    options = TableOptions.among(locals())
     return required(make_selection(read_table(table, options), smooth=smooth))
 
 
@@ -71,7 +63,8 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
     )
     if posterior and (recommended := selection.recommended):
         selection.warnings += posterior.assumptions()
-        selection.warnings += caveats.of_collapse(table, recommended.epoch)
+        recommended.collapse = caveats.of_collapse(table, recommended.epoch)
+        selection.warnings += filter(None, [recommended.collapse])
         selection.notes += _noise_notes(posterior)
         if (paper := selection.picks["all_round"]) and paper.epoch != recommended.epoch:
             why = caveats.why_the_paper_differs(posterior, paper, recommended.epoch)

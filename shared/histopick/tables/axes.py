@@ -9,8 +9,12 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from histopick import filenames
+from histopick.errors import InputError
 from histopick.schemas.selections import Axis
+from histopick.tables import names
 from histopick.tables.records import Records
+
+_FOOTERS = {"total", "sum", "mean", "average", "avg", "median", "std", "sd", "min", "max"}
 
 
 class Moment(NamedTuple):
@@ -48,7 +52,10 @@ def steps_restart(moments: Iterable[Moment]) -> bool:
 
 def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[Records, str]:
     """With an epoch or a step for each file, and a sentence on where those came from."""
-    files = list(dict.fromkeys(row[column] for _, row in records.rows if column in row))
+    named = (row[column] for _, row in records.rows if column in row and len(row) > 1)
+    files = [file for file in dict.fromkeys(named) if names.key(file) not in _FOOTERS]
+    if not files:
+        raise InputError(f"{records.source} has no row with both a {column} and a value.")
     readers: list[tuple[Axis, Callable[[str], int | None]]] = [
         ("step", filenames.step_in),
         (axis or "epoch", _number_in_path),
@@ -68,7 +75,7 @@ def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[
         )
     number_of = dict(zip(files, map(str, numbers), strict=True))
     rows = [
-        (line, {**row, index: number_of[row[column]]} if column in row else row)
+        (line, {**row, index: number_of[row[column]]} if row.get(column) in number_of else row)
         for line, row in records.rows
     ]
     return replace(records, rows=rows, columns=[index, *records.columns]), note

@@ -42,9 +42,9 @@ def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None)
         raise InputError(f"{records.source} has no rows below its header.")
     if not records.find(*EPOCH_KEYS, *STEP_KEYS):
         file = records.find(*FILE_KEYS)
-        if not (file and any(file in row for _, row in records.rows)):
+        if not file:
             raise InputError(
-                f"{records.source} has no epoch, step, iteration or file column with values. "
+                f"{records.source} has no epoch, step, iteration or file column. "
                 f"Its columns are: {some(records.columns, 30)}."
             )
         records, note = axes.numbered_by_file(records, file, options.axis or run_axis)
