@@ -84,4 +84,5 @@ def _gains(selection: Selection, choice: Recommendation | Pick) -> str:
         for name in shown + selection.held_out()
     ]
     header = ["Metric", f"This {axis}", f"{axis.capitalize()} {choice.final_epoch}", title]
-    return markdown_table(header, rows)
+    width = 2 if choice.epoch == choice.final_epoch else 4
+    return markdown_table(header[:width], (row[:width] for row in rows))

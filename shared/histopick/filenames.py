@@ -5,7 +5,8 @@ import re
 EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[=_-]?(\d+)", re.I)
 # As Lightning, Megatron, DINOv2 and transformers' Trainer name them.
 _STEP = re.compile(
-    r"(?:(?<![a-z])(?:steps?|iter(?:ation)?)[=_-]?|training_|checkpoint-)(\d+)", re.I
+    r"(?:(?<![a-z])(?:steps?|iter(?:ation)?)[=_-]?|training_|checkpoint-)(\d+)(?:(\.\d+)?([km])(?![a-z]))?",
+    re.I,
 )
 # As in `acc0.85`, `dinov2`, `vits16`, `patch16_224`, `seed42` and a date.
 _OTHER_NUMBERS = re.compile(
@@ -26,4 +27,7 @@ def number_in(name: str) -> int | None:
 
 
 def step_in(name: str) -> int | None:
-    return int(steps[-1]) if (steps := _STEP.findall(name)) else None
+    if not (steps := _STEP.findall(name)):
+        return None
+    whole, decimals, suffix = steps[-1]
+    return round(float(whole + decimals) * {"": 1, "k": 10**3, "m": 10**6}[suffix.lower()])

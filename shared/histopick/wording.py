@@ -56,11 +56,9 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
     verdicts = {
         "clear": f"A clear gain {gain}",
         "likely": f"A likely gain, though not a proven one, {gain}",
-        "keep_final": f"Keep the last {'' if is_last else 'scored '}checkpoint.",
+        "keep_final": f"It is the last {'' if is_last else 'scored '}checkpoint.",
     }
     sentences = [f"{verdicts[recommended.verdict]} {recommended.reason}"]
     if rivals := [epoch for epoch in recommended.tied if epoch != recommended.epoch]:
-        sentences.append(
-            f"The best may also be {axis} {ranges(rivals, selection.table['epoch'], 8)}."
-        )
+        sentences.append(f"Tied with it: {axis} {ranges(rivals, selection.table['epoch'], 8)}.")
     return [*sentences, *filter(None, [recommended.collapse, recommended.versus_paper])]

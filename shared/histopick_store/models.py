@@ -137,7 +137,7 @@ class Run(Base):
     pool: Mapped[Pool | None] = mapped_column(String(16))
     precision: Mapped[Precision | None] = mapped_column(String(16))
     repeats: Mapped[int | None]  # where its config states none; kept when our default changes
-    axis: Mapped[Axis] = mapped_column(String(16), server_default="epoch")  # what `epoch` counts
+    stated_axis: Mapped[Axis | None] = mapped_column(String(16))  # by its first table
     warnings: Mapped[list[str]] = mapped_column(default=list)
     advice: Mapped[dict[str, Any] | None]  # as of when no score was last due
     expects_more: Mapped[bool] = mapped_column(default=False)  # epochs, from a sweep under way
@@ -154,6 +154,11 @@ class Run(Base):
     def budget(self) -> int:
         """0 if there is none."""
         return int((self.suite or {}).get("budget", 0))
+
+    @property
+    def axis(self) -> Axis:
+        """What the `epoch` of its checkpoints counts."""
+        return self.stated_axis or "epoch"
 
 
 class Training(Base):

@@ -64,11 +64,11 @@ def record_table(db: Session, run: Run, table: MetricImport) -> tuple[int, list[
     known = {c.epoch: c for c in db.scalars(select(Checkpoint).filter_by(run_id=run.id))}
     has_weights, warnings = any(checkpoint.weights for checkpoint in known.values()), []
     if not known:
-        run.axis = table.axis or run.axis
+        run.stated_axis = table.axis
     elif table.axis not in (None, run.axis) and not (has_weights and table.files):
         table, warning = _on_the_runs_axis(run, known.values(), table)
         warnings.append(warning)
-    if not has_weights:
+    if not has_weights and (table.epochs or not any(c.file for c in known.values())):
         if table.epochs is None:
             raise InputError(
                 f"Run {run.name} has no checkpoint files to join the table on. Add an epoch column."
@@ -100,7 +100,9 @@ def _on_the_runs_axis(
     epoch_at = {c.step: c.epoch for c in checkpoints if c.step is not None}
     matched = [step in epoch_at for step in table.epochs or ()]
     if table.axis != "step" or not any(matched) or not (all(matched) or table.skip_unmatched):
-        return table, f"{differ} Rows were joined where the numbers are equal."
+        if run.stated_axis:
+            raise InputError(f"{differ} Give it a column of {run.axis}s, or use another run.")
+        return table, f"{differ} Its numbers were taken for the run's {run.axis}s."
     table = table.only_rows(matched)
     epochs = [epoch_at[step] for step in table.epochs or ()]
     joined = table.model_copy(update={"epochs": epochs})

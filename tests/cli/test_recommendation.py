@@ -45,6 +45,19 @@ def test_steps_join_a_run_of_epochs_on_the_steps_that_it_recorded(cli, client, t
     assert run.metrics() == {"epoch": [1, 2], "f1": [0.5, 0.6]}
 
 
+def test_a_table_never_joins_a_run_on_numbers_of_another_kind(cli, client, tmp_path):
+    def imported(content, status=0):
+        (tmp_path / "t.csv").write_text(content)
+        return cli("metrics", "import", "kinds", tmp_path / "t.csv", status=status)
+
+    imported("epoch,f1\n1,0.5\n2,0.6")
+    assert "goes by step, and run kinds by epoch" in imported("step,aji\n1000,0.5", 2).err
+    assert "no checkpoint files" in imported("file,aji\na.pt,0.1\nb.pt,0.2", 2).err
+    imported("epoch,file,f1\n1,b.pt,0.5\n2,a.pt,0.6")
+    imported("file,aji\na.pt,0.1\nb.pt,0.2")
+    assert client.run("kinds").metrics() == {"epoch": [1, 2], "f1": [0.5, 0.6], "aji": [0.2, 0.1]}
+
+
 def test_roles_directions_and_standard_errors_outlive_an_import_and_an_export(cli, tmp_path):
     rows = [f"{epoch},{1 - f1:.2f},0.01" for epoch, f1 in enumerate(F1)]
     (file := tmp_path / "mine.csv").write_text("\n".join(["epoch,mine,mine_stderr", *rows]))

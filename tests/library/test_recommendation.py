@@ -103,9 +103,11 @@ def test_an_error_is_the_mirror_of_a_score(name, flags):
 
 def test_an_error_in_large_units_does_not_drown_the_shares():
     selection = select(0, f1=PEAK, days_mae=300 - 5 * TIME)
-    assert selection.recommended.epoch in (8, 9)
-    assert selection.recommended.trades["days_mae"] == pytest.approx(-2.9, abs=0.2)
-    assert "divides days_mae by 1000" in selection.warnings[-1]
+    assert selection.recommended.epoch in (8, 9, 10)
+    assert selection.recommended.trades["days_mae"] == pytest.approx(
+        -5 + selection.recommended.epoch / 4, abs=0.3
+    )
+    assert "divides days_mae by 149" in selection.warnings[-1]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_a_benchmark_that_stopped_early_does_not_hold_the_recommendation_there(s
 def test_a_last_checkpoint_with_a_gap_is_not_taken_for_the_last():
     selection = select(f1=0.6 + 0.2 * TIME, aji=np.where(TIME < 1, 0.5, np.nan))
     assert (selection.recommended.epoch, selection.recommended.verdict) == (19, "keep_final")
-    assert "epoch 20 lacks a benchmark score" in selection.warnings[-1]
+    assert "lacking at epoch 20" in selection.warnings[-1]
 
 
 @pytest.mark.parametrize("rows", [200, 3000])
@@ -164,3 +166,39 @@ def test_steps_are_never_called_epochs():
 )
 def test_real_curves_judged_by_tasks_that_had_no_vote(real_data, run, least):
     assert real_curves.judged(real_data / f"curves/{run}.csv")["gain"] >= least
+
+
+def select_exactly(flags=(), **columns):
+    rows = len(next(iter(columns.values())))
+    return histopick.select({"epoch": range(rows), **columns}, **dict(flags))
+
+
+def test_the_last_checkpoint_before_an_early_collapse_is_no_spike():
+    assert select_exactly(f1=[0.6, 0.85, *[0.3, 0.31] * 5]).recommended.epoch == 1
+
+
+def test_a_spike_that_is_set_aside_is_named_and_stays_tied():
+    selection = select(f1=0.7 + 0.05 * TIME + 0.15 * (TIME == 0.25))
+    assert (selection.recommended.epoch, selection.recommended.tied[0]) == (20, 5)
+    assert "lone high score at epoch 5" in selection.warnings[-1]
+
+
+def test_a_steep_start_and_a_saturated_score_do_not_hide_a_fall():
+    best = select_exactly(acc=[0.5, 0.98, *[1] * 8, 0.95, 0.9]).recommended
+    assert (best.verdict, best.gain) == ("clear", pytest.approx(0.09, abs=0.02))
+
+
+def test_an_error_rate_weighs_as_its_accuracy_does():
+    aji, rate = [0.5, 0.54, 0.57, 0.59, 0.62, 0.65], np.array([24, 21, 18, 16, 17, 19]) / 1000
+    selection = select_exactly({"lower": "crc_error"}, aji=aji, crc_error=rate)
+    assert (
+        selection.recommended.epoch == select_exactly(aji=aji, acc=1 - rate).recommended.epoch == 5
+    )
+    assert "little say" in selection.warnings[-1]
+
+
+def test_a_tiny_error_alone_still_chooses_and_its_vote_is_pointed_out():
+    selection = select(0, expr_mse=(1 - PEAK) / 1000)
+    assert (selection.recommended.epoch, selection.recommended.verdict) == (8, "clear")
+    assert selection.recommended.gain == pytest.approx(7.2e-5, rel=0.02)
+    assert "expr_mse votes as a task's error" in selection.warnings[0]

@@ -108,6 +108,10 @@ def test_missing_values(tmp_path, cell):
         ("a.csv", "epoch,lr1 - crc_f1,lr2 - crc_f1\n1,1,1\n", "several runs.*Export only one"),
         ("a.csv", "epoch,f1\n1,0.81\n2,82.5\n3,0.83\n", r"jumps.*0.83 \(epoch 3\) and 82.5"),
         ("a.csv", "epoch,f1\n1,0.81\n2,0.82\n3,83\n", "jumps between fractions and percent"),
+        ("a.csv", "epoch,f1\n1,0.9\n2,0.93\n3,70\n", "jumps between fractions and percent"),
+        ("a.csv", "epoch,x [other]\n1,0.81\n2,82.5\n3,0.83\n", "x jumps between"),
+        ("a.csv", "epoch,f1,f1_stderr\n1,0.8,-1\n", "f1_stderr has a negative value"),
+        ("a.csv", "Step,lr1 - crc_f1,lr2 - bach_f1\n1,1,1\n", "several runs"),
         ("a.csv", "file,seed,f1\na1.pt,0,0.5\na1.pt,1,0.6\n", "more than one seed"),
         ("a.csv", "seed,epoch,f1\n0,1,0.5\n1,1,0.6\n", "more than one seed"),
         ("a.json", '[{"epoch": 1,', "not valid JSON"),
@@ -134,8 +138,22 @@ def test_a_table_past_the_limit_is_refused(tmp_path, set_limit):
             ["CRC F1", "test_acc1", "val/MulticlassAccuracy", "bach.AUROC", "top-1", "lower_gi_f1"],
         ),
         ("segmentation", ["MoNuSeg-AJI", "pannuke/mPQ", "DiceScore"]),
-        ("other", ["expr_pearson", "Spearman", "luad C-index", "CohenKappa", "mIoU", "age_mae"]),
-        ("ignored", ["mse", "val_mse", "recon_mse", "train_age_mae", "mae_lr", "crc_index"]),
+        (
+            "other",
+            [
+                "expr_pearson",
+                "Spearman",
+                "luad C-index",
+                "CohenKappa",
+                "mIoU",
+                "age_mean_absolute_error",
+                "age_mae",
+            ],
+        ),
+        (
+            "ignored",
+            ["mse", "val_mse", "recon_mse", "ssl_mse", "train_age_mae", "mae_lr", "crc_index"],
+        ),
         ("ignored", ["loss", "train_acc", "held_out_egfr_auc", "extra_crc_auc", "Train RankMe"]),
         (
             "ignored",
@@ -281,7 +299,7 @@ def test_a_broken_last_line_of_json_lines_gets_a_note(tmp_path, last):
 
 
 def test_names_with_a_dash_may_be_benchmarks(tmp_path):
-    table = read(tmp_path, "epoch,CRC - F1,BACH - F1\n1,0.5,0.6")
+    table = read(tmp_path, "epoch,CRC - Test F1,BACH - Test F1\n1,0.5,0.6")
     assert len(table.benchmarks()) == 2
     assert "CRC, BACH were taken for benchmarks" in table.warnings[0]
 
@@ -317,6 +335,8 @@ def test_a_benchmark_is_ignored_by_its_name(ignored, left):
         ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,30,.7", {"axis": "epoch"}, "epoch", [0, 1]),
         ("epoch,step,f1,loss\n.5,5,,2\n1,10,.5,\n1.5,15,,1\n2,20,.6,", {}, "step", [10, 20]),
         ("epoch,step,f1\n0,10,.5\n0,20,.6\n1,10,.7\n1,20,.8", {}, "epoch", [0, 1]),
+        ("epoch,step,f1\n1,1,.5\n2,2,.6\n1,3,.7\n2,4,.8", {}, "epoch", [1, 2]),
+        ("file,f1\nstep750k.pt,.5\nstep1.5M.pt,.6", {}, "step", [750_000, 1_500_000]),
         ("iteration,f1\n10,.5", {}, "step", [10]),
         ("File,f1\nckpt_ep10.pt,.5\nckpt_ep9.pt,.6", {}, "epoch", [9, 10]),
         ("file,f1\nep1.pt,.5\nep4.pt,.6\nMean,.55\n(end)", {}, "epoch", [1, 4]),
@@ -352,3 +372,19 @@ def test_files_without_numbers_are_taken_in_order_and_that_is_said():
     selection = histopick.select({"file": ["b.pt", "a.pt"], "f1": [0.5, 0.6]})
     assert selection.recommended.file == "a.pt"
     assert "a.pt is taken for the last" in selection.warnings[0]
+
+
+@pytest.mark.parametrize("cells", ["0.8,0.01", "80,1", "80%,1%", "80,1%", "80%,1"])
+def test_a_standard_error_is_in_its_scores_unit(tmp_path, cells):
+    column = read(tmp_path, f"epoch,f1,f1_stderr\n1,{cells}").columns["f1"]
+    assert [*column.values, *column.stderr] == pytest.approx([0.8, 0.01])
+
+
+def test_one_whole_line_of_json_is_enough(tmp_path):
+    assert read(tmp_path, '{"epoch": 1, "f1": 0.5}\n{"epoch": 2, "f', "log.txt").epochs == [1]
+
+
+def test_flags_settle_that_names_with_a_dash_are_benchmarks():
+    names = ["A - crc_f1", "B - crc_f1"]
+    table = read_table({n: [1] for n in ["Step", *names]}, TableOptions(classification=names))
+    assert len(table.benchmarks()) == 2

@@ -9,7 +9,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.add_column("runs", sa.Column("repeats", sa.Integer()))
-    op.add_column("runs", sa.Column("axis", sa.String(16), server_default="epoch", nullable=False))
+    op.add_column("runs", sa.Column("stated_axis", sa.String(16)))
     op.add_column("results", sa.Column("repeated", sa.JSON(), server_default="[]", nullable=False))
     op.add_column("metrics", sa.Column("direction", sa.String(16)))
     # Their scores are of one split, and must still be found.

@@ -56,10 +56,12 @@ def import_(
     flags = TableOptions.among(locals())
     with options.connect() as client:
         found = client.api.own_run(name)
-        table = read_table(file, flags, found.axis if found and found.checkpoints else None)
-        request = MetricImport.checked(
-            _import_body(table, epoch_offset) | {"skip_unmatched": skip_unmatched}, file
-        )
+        run_axis = found.axis if found and found.checkpoints else None
+        table = read_table(file, flags, run_axis)
+        body = _import_body(table, epoch_offset) | {"skip_unmatched": skip_unmatched}
+        if run_axis and not table.is_numbered:
+            body |= {"epochs": None, "axis": None}
+        request = MetricImport.checked(body, file)
         path = f"/runs/{client.run(name).id}/metrics"
         report = client.api.http.fetch(ImportReport, "POST", path, request)
     report.warnings += table.warnings

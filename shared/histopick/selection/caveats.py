@@ -23,6 +23,9 @@ def of_columns(table: MetricTable) -> Iterator[str]:
             yield f"{name} has no values, so it has no vote."
         elif column.votes and len(values) > 1 and values.min() == values.max():
             yield f"{name} is the same for every checkpoint, so it cannot tell them apart."
+    errors = [c.name for c in table.voting("other") if c.direction == "lower"]
+    if guessed := [name for name in errors if name not in table.stated.roles]:
+        yield f"By its name, {some(guessed)} votes as a task's error. If it is a loss, --ignore it."
     by_dataset = defaultdict(list)
     for column in table.benchmarks():
         if column.name not in table.stated.roles:

@@ -12,7 +12,7 @@ from histopick.tables.table import Column, MetricTable
 LEAST_POINTS = 8  # to smooth, or to judge a pick by its curves alone
 MOST_BLOCKS = 100  # a longer curve is fitted to the means of blocks of neighbours
 RARE_SCATTER = 0.07  # of 1, or of a larger score
-SPIKE = 4  # typical steps, better than both neighbours
+SPIKE = 4  # typical steps, better than two neighbours that agree
 JUMP, MOST_JUMPS = 5, 10  # typical steps; a curve is not smoothed across more, as at a collapse
 
 
@@ -23,6 +23,7 @@ class Curve:
     spread: Array  # (knots, k): the true curve is mean + spread @ k standard normals
     known: KnownNoise
     scatter: float  # between checkpoints, beyond the known noise
+    spikes: tuple[int, ...] = ()  # the epochs whose scores were set aside
 
     @property
     def noise(self) -> float:
@@ -66,14 +67,18 @@ def fit_curve(
     scores = sign * values / unit
     steps = np.diff(scores)
     # Equal scores on a small test set are chance, and no sign of precision.
-    least_scatter = (steps == 0).mean() * np.sqrt((steps**2).mean() / 2)
+    level = (steps == 0).mean()
+    least_scatter = (
+        level * np.sqrt((1 - level) / 2) * np.median(np.abs(steps[steps != 0]) if level < 1 else 0)
+    )
     typical = max(
         1.48 * np.median(np.abs(steps - np.median(steps))),
         np.abs(steps).mean() / 2,
         2**0.5 * max(known.typical / unit, least_scatter),
     )
     # Training can fall apart for one checkpoint, but not excel for one: that is noise.
-    spikes = np.flatnonzero(np.minimum(steps[:-1], -steps[1:]) > SPIKE * typical) + 1
+    above, apart = np.minimum(steps[:-1], -steps[1:]), np.abs(steps[:-1] + steps[1:])
+    spikes = np.flatnonzero((above > SPIKE * typical) & (apart < above / 2)) + 1
     scores[spikes] = (scores[spikes - 1] + scores[spikes + 1]) / 2
     heights = np.abs(np.diff(scores))
     highest = np.argsort(heights)[-MOST_JUMPS:]
@@ -98,7 +103,12 @@ def fit_curve(
     )
     fit = regress(points)
     return Curve(
-        knots, sign * unit * fit.mean, unit * root_of(fit.covariance), known, unit * fit.scatter
+        knots,
+        sign * unit * fit.mean,
+        unit * root_of(fit.covariance),
+        known,
+        unit * fit.scatter,
+        tuple(epochs[spikes].tolist()),
     )
 
 

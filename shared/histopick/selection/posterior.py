@@ -1,6 +1,5 @@
 """What a run's benchmarks may truly be, taken together, at the checkpoints that have them all."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,8 @@ from histopick.tables.table import Column, complete_rows
 MOST_CANDIDATES = 250  # of a longer run, so many are looked at, evenly spread
 DRAWS = 2000
 TIED_MASS = 0.9
-LARGEST_PLAIN, SMALLEST_PLAIN_ERROR = 2, 0.02  # typical scores that count as they are
+SMALLEST_PLAIN, LARGEST_PLAIN = 0.1, 2  # typical scores that count as they are
+TINY_ERROR = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,13 @@ class Posterior:
     @cached_property
     def units(self) -> Array:
         """(benchmarks,): what each was divided by."""
-        return np.array([_unit(column) for column in self.benchmarks])
+        sizes = np.array([_typical(column) for column in self.benchmarks])
+        is_percent = [column.direction == "higher" for column in self.benchmarks] & (sizes <= 100)
+        units = np.where(
+            sizes <= LARGEST_PLAIN, 1, np.where(is_percent, 100, sizes / LARGEST_PLAIN)
+        )
+        # If all are tiny, so is a gain that matters.
+        return np.asarray(units * min(1, sizes.max() / SMALLEST_PLAIN or 1))
 
     @cached_property
     def means(self) -> Array:
@@ -69,6 +75,15 @@ class Posterior:
         normals = np.random.default_rng(0).normal(size=(DRAWS, len(root)))
         return np.asarray(self.means.mean(axis=0) + normals @ root.T / len(self.benchmarks))
 
+    @cached_property
+    def spikes(self) -> list[int]:
+        """The epochs whose scores were set aside as noise, and would otherwise be the best."""
+        epochs = self.curves.epochs[self.rows]
+        measured = np.array([c.sign * c.values[self.rows] for c in self.benchmarks]).T / self.units
+        is_ahead = measured.mean(axis=1) > self.means.mean(axis=0).max()
+        set_aside = [epoch for column in self.benchmarks for epoch in self.curves[column].spikes]
+        return list(epochs[is_ahead & np.isin(epochs, set_aside)].tolist())
+
     def tied_with(self, row: int) -> list[int]:
         """That row's epoch, and the fewest that hold the best mean score with 90% probability."""
         is_best = self.draws >= self.draws.max(axis=1, keepdims=True) - 1e-12
@@ -79,6 +94,7 @@ class Posterior:
         likeliest = np.sort(mass)[::-1]
         least = likeliest[np.searchsorted(likeliest.cumsum(), TIED_MASS - 1e-9)]
         is_tied = (mass >= least - 1e-12)[block] | (self.rows == row)
+        is_tied |= np.isin(self.curves.epochs[self.rows], self.spikes)
         return list(self.curves.epochs[self.rows[is_tied]].tolist())
 
     def assumptions(self) -> Iterator[str]:
@@ -91,12 +107,20 @@ class Posterior:
         if later := table.epochs[self.rows[-1] + 1 :]:
             yield (
                 f"The recommendation takes {table.axis} {self.epochs[-1]} for the last, since "
-                f"{table.axis} {some(later)} lacks a benchmark score."
+                f"a benchmark's score is lacking at {table.axis} {some(later)}."
             )
+        if self.spikes:
+            yield (
+                f"A lone high score at {table.axis} {some(self.spikes)} was taken for noise, since "
+                "its neighbours do not bear it out. If it is real, that checkpoint is the best."
+            )
+        errors = [c for c in self.benchmarks if c.direction == "lower"]
+        if self.units.min() >= 1 and (tiny := [c.name for c in errors if _typical(c) < TINY_ERROR]):
+            yield f"Gains count as they are, so the small values of {some(tiny)} have little say."
         if np.ptp(self.units):
             pairs = zip(self.benchmarks, self.units, strict=True)
-            scaled = (f"{column.name} by {unit:g}" for column, unit in pairs if unit != 1)
-            yield f"To weigh unlike scores alike, the mean gain divides {some(scaled, 10)}."
+            scaled = (f"{column.name} by {unit:.3g}" for column, unit in pairs if unit != 1)
+            yield f"Scores are in unlike units, so the mean gain divides {some(scaled, 10)}."
         if len(self.candidates) < len(self.rows):
             yield f"The recommendation is among {MOST_CANDIDATES} checkpoints, evenly spread."
 
@@ -116,10 +140,5 @@ def posterior_of(curves: Curves) -> Posterior | None:
         benchmarks.remove(min(benchmarks, key=lambda column: np.flatnonzero(column.known).sum()))
 
 
-def _unit(column: Column) -> float:
-    """1 for a share. A percentage, or an error in its own units, gets a power of ten."""
-    typical = float(np.median(np.abs(column.values[column.known])))
-    is_tiny = column.direction == "lower" and 0 < typical < SMALLEST_PLAIN_ERROR
-    if typical > LARGEST_PLAIN or is_tiny:
-        return float(10.0 ** math.ceil(math.log10(typical / LARGEST_PLAIN)))
-    return 1
+def _typical(column: Column) -> float:
+    return float(np.median(np.abs(column.values[column.known])))

@@ -30,13 +30,13 @@ def has_fractions(moments: Iterable[Moment]) -> bool:
 
 
 def shares_epochs(moments: Iterable[Moment]) -> bool:
-    """Whether a benchmark is scored again, at a later step of the same epoch."""
-    latest: dict[tuple[str, float], float] = {}
-    for epoch, step, benchmarks in moments:
-        for name in benchmarks if math.isfinite(epoch) else ():
-            if step > latest.get((name, epoch), math.nan):
+    """Whether a benchmark is next scored at a later step of the same epoch."""
+    latest: dict[str, Moment] = {}
+    for moment in moments:
+        for name in moment.benchmarks if math.isfinite(moment.epoch) else ():
+            before, latest[name] = latest.get(name, moment), moment
+            if moment.epoch == before.epoch and moment.step > before.step:
                 return True
-            latest[name, epoch] = step
     return False
 
 
@@ -65,7 +65,8 @@ def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[
     for index, read in readers:
         numbers = [read(file) for file in files]
         if None not in numbers and len({*numbers}) == len(files) and axis in (None, index):
-            note = f"Each {index} is the number in its file's name."
+            last = files[numbers.index(max(n or 0 for n in numbers))]
+            note = f"Each {index} is the number in its file's name, so {last} is the last."
             break
     else:
         index, numbers = axis or "epoch", list(range(1, len(files) + 1))

@@ -29,7 +29,10 @@ _SCORE_WORDS = {word for _, spellings in SCORES.values() for word in spellings}
 RANK_METRICS = {"rankme": "rankme", "lidar": "lidar", "alphareq": "alpha_req"}
 _LOWER_IS_BETTER = {*SCORES["error"][1], "loss", "error", "err", "nll", "ece", "perplexity"}
 # An error of these is the trainer's own objective.
-_OBJECTIVES = {"recon", "reconstruction", "pixel", "mask", "masked", "distill", "epoch", "step"}
+_OBJECTIVES = {
+    *("recon", "reconstruction", "pixel", "mask", "masked", "distill", "epoch", "step"),
+    *("pretrain", "pretraining", "ssl", "teacher", "student"),
+}
 
 _SILENT_PREFIXES = {("train",), ("training",), ("held", "out"), ("heldout",), ("extra",)}
 # `dice_loss`, `f1_std` and `acc_top5` mention a score without being it.
@@ -66,6 +69,7 @@ def words(name: str) -> list[str]:
     name = name.casefold().replace("α", "alpha")
     name = re.sub(r"(?<![a-z])(rank|alpha|top|acc|f)[\W_]+(me|req|1|5)(?![a-z\d])", r"\1\2", name)
     name = re.sub(r"(?<![a-z])c[\W_]+index", "cindex", name)
+    name = re.sub(r"mean[\W_]*(?:(a)bsolute|(s)quared)[\W_]*error", r"m\1\2e", name)
     return re.findall(r"[^\W_]+", name)
 
 

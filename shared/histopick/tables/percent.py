@@ -6,19 +6,37 @@ from histopick.arrays import Array
 from histopick.errors import InputError
 
 SURELY_PERCENT = 2  # below it, a value over 1 may as well be a mistake
-NEAR = 0.2  # as a share of the score
+LEAP = (60, 160)  # the ratios of neighbours that look like a change of unit
 
 
-def unit_of(scores: Array, name: str, places: list[str]) -> tuple[int, str | None]:
-    """What to divide by, and a warning. `places` names the rows, which are in the run's order."""
+def unit_of(
+    scores: Array, name: str, places: list[str], *, is_a_share: bool
+) -> tuple[int, str | None]:
+    """What to divide by, and a warning. `places` names the rows, which are in the run's order.
+
+    A score that is not known to be a share is left as it is, unless it plainly changes its unit.
+    """
     rows = np.flatnonzero(np.isfinite(scores) & (scores != 0))  # 0 is as much one as the other
     values = scores[rows]
 
     def cited(position: np.intp) -> str:
         return f"{values[position]:g} ({places[rows[position]]})"
 
+    def refusal(small: np.intp, large: np.intp) -> InputError:
+        return InputError(
+            f"{name} jumps between fractions and percent: it has {cited(small)} and "
+            f"{cited(large)}. Use one or the other, or write % after each percentage."
+        )
+
     is_small = np.abs(values) <= 1
     if is_small.all():
+        return 1, None
+    for n in np.flatnonzero(is_small[:-1] != is_small[1:]):
+        small, large = (n, n + 1) if is_small[n] else (n + 1, n)
+        is_a_leap = LEAP[0] < values[large] / values[small] < LEAP[1] and values[large] <= 100
+        if is_a_leap and (small > large or _is_level_as_fractions(values[:large])):
+            raise refusal(small, large)
+    if not is_a_share:
         return 1, None
     if np.abs(values).max() > 100 or (is_small.any() and values.max() < SURELY_PERCENT):
         return 1, (
@@ -28,13 +46,13 @@ def unit_of(scores: Array, name: str, places: list[str]) -> tuple[int, str | Non
         )
     if not is_small.any():
         return 100, f"{name}: values were read as percentages."
+    # A curve may start below 1%, but does not return there.
     large, small = np.argmax(values >= SURELY_PERCENT), np.flatnonzero(is_small)[-1]
-    # A curve may start below 1%. It does not return there, nor leap from there a hundredfold.
-    if small > large or (
-        is_small.sum() > 1 and abs(100 * values[small] / values[large] - 1) < NEAR
-    ):
-        raise InputError(
-            f"{name} jumps between fractions and percent: it has {cited(small)} and "
-            f"{cited(large)}. Use one or the other, or write % after each percentage."
-        )
+    if small > large:
+        raise refusal(small, large)
     return 100, f"{name}: values were read as percentages, so {cited(small)} is below 1%."
+
+
+def _is_level_as_fractions(start: Array) -> bool:
+    """A curve that climbs from below 1% multiplies from one score to the next."""
+    return len(start) > 1 and start[-1] > 0.3 and start[-2] > 0.6 * start[-1]

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None)
     `run_axis` is that of the run that the table is to join. It is kept where the table allows.
     """
     records = shapes.without_wandb_decoration(_records(source))
-    records.warnings += shapes.require_one_wandb_run(records)
+    records.warnings += shapes.require_one_wandb_run(records, options)
     shapes.require_one_run(records, records.find(*EPOCH_KEYS, *STEP_KEYS, *FILE_KEYS))
     records = shapes.widened(records, EPOCH_KEYS + STEP_KEYS + FILE_KEYS)
     if not records.rows:
@@ -49,6 +50,7 @@ def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None)
             )
         records, note = axes.numbered_by_file(records, file, options.axis or run_axis)
         records.warnings += [] if run_axis else [note]  # a run joins on the files themselves
+        return replace(_Reader(records, options, run_axis).table(), is_numbered=False)
     return _Reader(records, options, run_axis).table()
 
 
@@ -66,6 +68,7 @@ class _Reader:
     def __init__(self, records: Records, options: TableOptions, run_axis: Axis | None) -> None:
         self.records = records
         self.warnings = list(records.warnings)
+        self.with_percent_signs: set[str] = set()
         self.epoch, self.step = records.find(*EPOCH_KEYS), records.find(*STEP_KEYS)
         self.file = records.find(*FILE_KEYS)
         own = {
@@ -215,6 +218,8 @@ class _Reader:
                     f"{self.records.place(line)}, column {name!r}: {error}. "
                     "Correct it, empty the cell, or leave the column out with --ignore."
                 ) from None
+            if cell.endswith("%"):
+                self.with_percent_signs.add(name)
             if not math.isnan(value):
                 yield name, value if abs(value) <= MAX_VALUE else math.inf
 
@@ -226,11 +231,22 @@ class _Reader:
 
     def _to_fractions(self, columns: dict[str, Array], epochs: list[int]) -> None:
         places, errors = [f"{self.index} {epoch}" for epoch in epochs], standard_errors(columns)
-        for name in [name for name in columns if name in self.voting and names.is_a_share(name)]:
+        for name in columns:
+            if self.roles[name] not in BENCHMARK_ROLES:
+                continue
+            if name in errors and (columns[errors[name]] < 0).any():
+                raise InputError(f"{self.records.source}: {errors[name]} has a negative value.")
+            unit, warning, is_a_share = 1, None, names.is_a_share(name)
+            better = self.stated.directions.get(name) or names.direction(name, self.roles[name])
             try:
-                unit, warning = percent.unit_of(columns[name], name, places)
+                if is_a_share or better == "higher":
+                    unit, warning = percent.unit_of(
+                        columns[name], name, places, is_a_share=is_a_share
+                    )
             except InputError as error:
                 raise InputError(f"{self.records.source}: {error}") from None
             self.warnings += [warning] if warning else []
-            for each in filter(None, (name, errors.get(name))):
-                columns[each] /= unit
+            columns[name] /= unit
+            # A bare standard error is in the unit that its score was written in.
+            if name in errors and errors[name] not in self.with_percent_signs:
+                columns[errors[name]] /= 100 if name in self.with_percent_signs else unit

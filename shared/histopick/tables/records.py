@@ -199,7 +199,8 @@ def _from_json_lines(source: str, lines: list[str], whole_file_error: Exception)
                 broken.append(number)
         elif line.strip():  # trainers print plain text between the records
             other.append(number)
-    if len(broken) >= len(objects):
+    was_cut_short = broken[-1:] == [len(lines)]
+    if len(broken) - was_cut_short >= len(objects):
         raise InputError(f"{source} is not valid JSON: {whole_file_error}.")
     records = _from_objects(source, objects, unit="line")
     if skipped := sorted(broken + other):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from histopick.errors import InputError, some
+from histopick.schemas.selections import TableOptions
 from histopick.tables import names
 from histopick.tables.records import Records
 
@@ -75,22 +76,24 @@ def without_wandb_decoration(records: Records) -> Records:
     return replace(records, rows=rows, columns=list(dict.fromkeys(renamed.values())))
 
 
-def require_one_wandb_run(records: Records) -> list[str]:
+def require_one_wandb_run(records: Records, options: TableOptions) -> list[str]:
     """Without the twins, `A - f1` and `B - f1` may be runs or benchmarks. Gives warnings."""
-    owners = defaultdict(list)
+    flagged = {*map(names.key, options.classification + options.segmentation + options.other)}
+    is_wandbs = not {"Step", "trainer/global_step"}.isdisjoint(records.columns)
+    owners, is_stated = defaultdict(list), True
     for column in records.columns:
         owner, _, metric = column.rpartition(" - ")
-        if owner and names.meaning(metric).role != "ignored":
+        if owner and (names.key(column) in flagged or names.meaning(metric).role != "ignored"):
             owners[metric].append(owner)
-    shared = {metric: runs for metric, runs in owners.items() if len(runs) > 1}
-    is_wandbs = not {"Step", "trainer/global_step"}.isdisjoint(records.columns)
-    for metric, runs in shared.items():
-        if is_wandbs or names.meaning(metric).benchmark or names.meaning(metric).role == "rank":
-            raise _several_runs(records, runs)
-    return [
-        f"{some(runs)} were taken for benchmarks that have {metric}. If they are runs, keep one."
-        for metric, runs in shared.items()
-    ]
+            is_stated &= names.key(column) in flagged
+    every = dict.fromkeys(owner for runs in owners.values() for owner in runs)
+    shared = [metric for metric, runs in owners.items() if len(runs) > 1]
+    # `crc_f1` names its benchmark, so what stands before it is a run.
+    names_runs = is_wandbs or any(map(names.dataset_of, shared))
+    if len(every) > 1 and names_runs and not is_stated:
+        raise _several_runs(records, every)
+    warning = f"{some(every)} were taken for benchmarks. If they are runs, keep one."
+    return [warning] if shared else []
 
 
 def _several_runs(records: Records, runs: Iterable[str]) -> InputError:

@@ -54,6 +54,7 @@ class MetricTable:
     # Why an (epoch, column) has no value, where that is known.
     gaps: dict[tuple[int, str], str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    is_numbered: bool = True  # if not, `epochs` were made up from the files
 
     def voting(self, *roles: Role) -> list[Column]:
         return [c for c in self.columns.values() if c.role in roles and c.votes]
