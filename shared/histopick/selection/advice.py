@@ -12,7 +12,7 @@ LEAST_CHECKPOINTS = 12
 RECENT_SHARE, LEAST_RECENT = 0.2, 5  # of the epochs, and of the checkpoints
 LEAST_FALL = 0.15  # of the noise; a level curve has not peaked
 # Of the chance that a recent checkpoint is the best.
-STOP_BELOW, IMPROVING_ABOVE = 0.05, 0.9
+STOP_BELOW, IMPROVING_ABOVE = 0.1, 0.9
 
 WHILE_PROVISIONAL = Advice(stop=False, reason="scores that could move a pick are still due")
 _KINDS: dict[Role, str] = {

@@ -1,6 +1,7 @@
 """How sure one of the paper's picks is."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from histopick.arrays import Array
 from histopick.errors import some
 from histopick.schemas.selections import Confidence
 from histopick.selection.contest import Contest
-from histopick.selection.curves import LEAST_POINTS
+from histopick.selection.curves import LEAST_POINTS, Curves
 from histopick.selection.posterior import Posterior
 from histopick.tables.table import Column
 
@@ -31,17 +32,26 @@ def can_judge(contest: Contest) -> bool:
     return 1 < len(contest.rows) <= MOST_ROWS and (contest.has_curves or is_known)
 
 
-def confidence_in(contest: Contest, place: int, *, smooth: bool) -> Confidence:
-    """Of the pick at that place among the contest's rows."""
-    random, row, wins = np.random.default_rng(0), contest.rows[place], 0
+def confidence_in(places: Mapping[Contest, int], *, smooth: bool) -> Iterator[Confidence]:
+    """Of each pick, given its place among its contest's rows. They share the imagined repeats."""
+    random, wins = np.random.default_rng(0), Counter[Contest]()
     for _ in range(0, REPEATS, AT_ONCE):
-        repeats = np.dstack([_repeats(contest, c, random, smooth=smooth) for c in contest.columns])
-        wins += sum(contest.vote(repeat).winner() == place for repeat in repeats)
-    return Confidence(
-        chance=wins / REPEATS,
-        tied=Posterior(contest.curves, contest.benchmarks, contest.rows).tied_with(row),
-        gain={column.name: _gain(contest, column, row) for column in contest.benchmarks},
-    )
+        drawn: dict[Column, tuple[Array, Array]] = {}
+        for contest, place in places.items():
+            drawn |= {
+                c: _draws(contest.curves, c, random) for c in contest.columns if c not in drawn
+            }
+            repeats = [_voted_on(contest, c, *drawn[c], smooth=smooth) for c in contest.columns]
+            wins[contest] += sum(
+                contest.vote(each.T).winner() == place for each in np.stack(repeats, 1)
+            )
+    for contest, place in places.items():
+        row = contest.rows[place]
+        yield Confidence(
+            chance=wins[contest] / REPEATS,
+            tied=Posterior(contest.curves, contest.benchmarks, contest.rows).tied_with(row),
+            gain={column.name: _gain(contest, column, row) for column in contest.benchmarks},
+        )
 
 
 def fragility(contest: Contest, place: int, *, smooth: bool) -> Iterator[str]:
@@ -64,15 +74,18 @@ def fragility(contest: Contest, place: int, *, smooth: bool) -> Iterator[str]:
             )
 
 
-def _repeats(
-    contest: Contest, column: Column, random: np.random.Generator, *, smooth: bool
+def _draws(curves: Curves, column: Column, random: np.random.Generator) -> tuple[Array, Array]:
+    """What the column might truly be, and what might be measured: each (repeats, all rows)."""
+    truths = curves[column].draws(curves.epochs, AT_ONCE, random)
+    return truths, truths + curves[column].noise * random.standard_normal(truths.shape)
+
+
+def _voted_on(
+    contest: Contest, column: Column, truths: Array, measured: Array, *, smooth: bool
 ) -> Array:
-    """(repeats, rows): what a repeat of the measurements might vote on."""
     if column.role == "rank" and not contest.has_curves:
         return np.tile(column.values[contest.rows], (AT_ONCE, 1))
-    curve = contest.curves[column]
-    truths = curve.draws(contest.epochs, AT_ONCE, random)
-    return truths if smooth and contest.has_curves else random.normal(truths, curve.noise)
+    return np.asarray((truths if smooth and contest.has_curves else measured)[:, contest.rows])
 
 
 def _gain(contest: Contest, column: Column, row: int) -> tuple[float, float]:

@@ -18,7 +18,7 @@ ROLES_BY_PICK: dict[PickName, tuple[Role, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contest:
     name: PickName
     curves: Curves
@@ -51,11 +51,9 @@ class Contest:
 
     def vote(self, values: Array, without: int | None = None) -> dual_metric.Vote:
         """On an array like that of `values`, perhaps without one of its benchmarks."""
-        oriented = np.where(
-            [column.direction == "near_one" for column in self.columns],
-            dual_metric.closeness_to_one(values),
-            values * [column.sign for column in self.columns],
-        )
+        oriented = values * [column.sign for column in self.columns]
+        near_one = [column.direction == "near_one" for column in self.columns]
+        oriented[:, near_one] = dual_metric.closeness_to_one(values[:, near_one])
         scores, ranks = np.hsplit(oriented, [len(self.benchmarks)])
         return dual_metric.vote(scores if without is None else np.delete(scores, without, 1), ranks)
 

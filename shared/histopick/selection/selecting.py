@@ -91,12 +91,12 @@ def required(selection: Selection) -> Selection:
 
 def _assess(selection: Selection, nonempty: list[Contest]) -> None:
     first, smooth = nonempty[0], selection.smooth
-    for contest in nonempty:
-        pick = selection.picks[contest.name]
-        assert pick is not None
-        place = contest.epochs.tolist().index(pick.epoch)
-        if confidence.can_judge(contest):
-            pick.confidence = confidence.confidence_in(contest, place, smooth=smooth)
+    made = {contest: pick for contest in nonempty if (pick := selection.picks[contest.name])}
+    places = {contest: contest.epochs.tolist().index(pick.epoch) for contest, pick in made.items()}
+    judged = {contest: place for contest, place in places.items() if confidence.can_judge(contest)}
+    for contest, sure in zip(judged, confidence.confidence_in(judged, smooth=smooth), strict=True):
+        made[contest].confidence = sure
+    for contest, place in places.items():
         if contest is first or contest.benchmarks != first.benchmarks:
             selection.warnings += confidence.fragility(contest, place, smooth=smooth)
     selection.notes += [*confidence.limits_of(first), confidence.OPTIMISM]
