@@ -82,13 +82,13 @@ bench-selection: bench-real_curves bench-simulated_runs bench-computed_scores be
 	@:
 
 bench-dashboard bench-claims: bench-%: $(INSTALLED) servers
-	$(WITH_SERVERS) $(BIN)/python -m benchmarks.$*
+	$(WITH_SERVERS) $(BIN)/python -m perf.$*
 
 bench-platform: $(INSTALLED) servers .peers/mlflow/bin/mlflow
-	$(WITH_SERVERS) $(BIN)/python -m benchmarks.registry .peers/mlflow/bin/mlflow
+	$(WITH_SERVERS) $(BIN)/python -m perf.registry .peers/mlflow/bin/mlflow
 
 bench-eva: $(INSTALLED) .peers/eva/bin/eva
-	$(BIN)/python -m benchmarks.beside_eva .peers/eva/bin/eva
+	$(BIN)/python -m perf.beside_eva .peers/eva/bin/eva
 
 .peers/eva/bin/eva:
 	$(PYTHON) -m venv .peers/eva
@@ -100,15 +100,15 @@ bench-eva: $(INSTALLED) .peers/eva/bin/eva
 
 # These need the Kather tiles: make bench-learning TILES=DIR
 bench-learning bench-bags bench-curves: bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$* "$$TILES"
+	$(BIN)/python -m perf.$* "$$TILES"
 
 bench-predictions bench-paper_decoder: bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$* "$$HISTOPICK_TEST_DATA"
+	$(BIN)/python -m perf.$* "$$HISTOPICK_TEST_DATA"
 
 bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$*
+	$(BIN)/python -m perf.$*
 
 # An hour, so it is no part of `make bench`.
 MINUTES ?= 60
 soak: $(INSTALLED) servers
-	$(WITH_SERVERS) $(BIN)/python -m benchmarks.soak $(MINUTES)
+	$(WITH_SERVERS) $(BIN)/python -m perf.soak $(MINUTES)

@@ -38,7 +38,7 @@ def task_for(folder, data, config=None, **shape):
     torch.save(timm_vit(**shape).state_dict(), folder / "model.pth")
     return Task(
         weights="model",
-        branch=read_checkpoint(folder / "model.pth").branch("student"),
+        model=read_checkpoint(folder / "model.pth").branch("student"),
         dataset=PackedDataset("data", manifest, folder.joinpath),
         protocol=plan(suite, {"data": manifest}, "float32")[0].protocol,
         cache=folder / "cache",

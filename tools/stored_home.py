@@ -11,12 +11,12 @@ from unittest import mock
 import numpy as np
 
 import histopick
-from benchmarks.timing import scratch_home
-from histopick.client.suites import training_tiles
+from histopick.client.datasets import training_tiles
 from histopick.dino.learner import Learner
 from histopick.encoders.architecture import PRESETS
 from histopick.schemas.training import TrainingRequest
 from histopick_cli.direct_training import train_here
+from perf.timing import scratch_home
 from tests.miniatures import TINY_TRAINING, save_image
 
 FOLDER = Path(__file__).parents[1] / "tests/promises"

@@ -11,26 +11,27 @@ import typer
 
 import histopick
 from histopick.environment import Limits
+from histopick.evaluation.config import settings_model
 from histopick.schemas.miso import MisoSettings
-from histopick.schemas.settings import Settings
 from histopick.schemas.training import TrainSettings
 from histopick_cli.main import app
 from histopick_cli.server import api_schema
 from histopick_store.settings import StoreSettings
 
 PROMISED = Path(__file__).parents[1] / "tests/promises/surface.txt"
+MADE_BY_HISTOPICK = (histopick.Run, histopick.plugins.Task)
 
 
 def surface() -> set[str]:
     lines = {*_routes(), *_command(typer.main.get_command(app), "histopick")}
-    lines |= set(_python("histopick", histopick))
+    lines |= {line for name, thing in public_objects() for line in _python(name, thing)}
     lines |= {
         f"variable HISTOPICK_{name.upper()}"
         for m in (StoreSettings, Limits)
         for name in m.model_fields
     }
     schemas = dict(api_schema()["components"]["schemas"])
-    for config in (Settings, TrainSettings, MisoSettings):
+    for config in (settings_model(), TrainSettings, MisoSettings):
         schemas |= {config.__name__: (schema := config.model_json_schema())} | schema.get(
             "$defs", {}
         )
@@ -100,29 +101,34 @@ def _choices(annotation: object) -> list[object]:
     return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
-def _python(name: str, thing: object) -> Iterator[str]:
-    yield f"python {name}"
+def public_objects(name: str = "histopick", thing: object = histopick) -> Iterator[tuple[str, Any]]:
+    yield name, thing
     if isinstance(thing, ModuleType):
         for member in thing.__all__:
-            yield from _python(f"{name}.{member}", getattr(thing, member))
+            yield from public_objects(f"{name}.{member}", getattr(thing, member))
     elif isinstance(thing, type):
         for member, value in vars(thing).items():
-            is_made_by_users = member == "__init__" and thing is not histopick.Run
-            if inspect.isfunction(value) and (is_made_by_users or not member.startswith("_")):
-                yield from _python(f"{name}.{member}", value)
-    else:
-        for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
-            argument = f"python {name}({parameter.name})"
-            if parameter.name != "self":
-                yield (
-                    argument
-                    if parameter.kind is parameter.KEYWORD_ONLY
-                    else f"{argument} at {place}"
-                )
-            if parameter.default is not parameter.empty:
-                yield f"{argument} optional"
-                if parameter.default:
-                    yield f"{argument} default {parameter.default}"
+            is_made_by_users = member == "__init__" and thing not in MADE_BY_HISTOPICK
+            is_a_field = member in getattr(thing, "__dataclass_fields__", ())
+            if (
+                inspect.isfunction(value)
+                and not is_a_field
+                and (is_made_by_users or not member.startswith("_"))
+            ):
+                yield f"{name}.{member}", value
+
+
+def _python(name: str, thing: Any) -> Iterator[str]:
+    yield f"python {name}"
+    parameters = inspect.signature(thing).parameters if inspect.isfunction(thing) else {}
+    for place, parameter in enumerate(parameters.values()):
+        argument = f"python {name}({parameter.name})"
+        if parameter.name != "self":
+            yield argument if parameter.kind is parameter.KEYWORD_ONLY else f"{argument} at {place}"
+        if parameter.default is not parameter.empty:
+            yield f"{argument} optional"
+            if parameter.default and isinstance(parameter.default, int | float | str):
+                yield f"{argument} default {parameter.default}"
 
 
 if __name__ == "__main__":

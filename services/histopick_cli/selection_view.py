@@ -2,14 +2,21 @@
 
 import shlex
 from collections import defaultdict
+from typing import NoReturn
 
-from histopick.errors import counted, some
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
+from histopick.text import counted, truncated_list
 from histopick.wording import grounds, number, ranges, signed
-from histopick_cli.terminal import print_table, say
+from histopick_cli.terminal import exit_with, print_result, print_table, say
 
 MAX_ROWS = 60
+
+
+def show(selection: Selection, as_json: bool) -> NoReturn:
+    """The end of a command that evaluates."""
+    print_result(as_json, selection, print_selection)
+    exit_with(selection.problems)
 
 
 def print_selection(selection: Selection) -> None:
@@ -61,7 +68,10 @@ def _print_caveats(selection: Selection) -> None:
     if epochs_by_cause or selection.warnings:
         say()
     for (picks, reason), epochs in epochs_by_cause.items():
-        say(f"Left out of {picks}: {selection.axis} {some(epochs, 10)}: {reason}.", "yellow")
+        say(
+            f"Left out of {picks}: {selection.axis} {truncated_list(epochs, 10)}: {reason}.",
+            "yellow",
+        )
     for warning in selection.warnings:
         say(f"Warning: {warning}", "yellow")
 
@@ -102,7 +112,10 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
     print_table(["", *selection.picks], rows)
     finals = sorted({pick.final_epoch for pick in picks if pick})
     last = "final" if finals == selection.table["epoch"][-1:] else "last scored"
-    say(f"\nIn brackets: the gain over the {last} checkpoint ({axis} {some(finals, 3, ' or ')}).")
+    say(
+        f"\nIn brackets: the gain over the {last} checkpoint ({axis} "
+        f"{truncated_list(finals, 3, ' or ')})."
+    )
     if (
         (best := selection.picks["all_round"])
         and best.confidence

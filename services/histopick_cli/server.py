@@ -46,8 +46,8 @@ def create_app(
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.store, app.state.authenticate = store, authenticate
-    figures = prometheus_registry(store)
-    app.add_middleware(Observer, registry=figures)
+    metrics_registry = prometheus_registry(store)
+    app.add_middleware(Observer, registry=metrics_registry)
     install_problem_handlers(app)
     _include(app, [service for service in services if service in ROUTERS])
     app.get("/healthz")(health)
@@ -71,7 +71,7 @@ def create_app(
 
     @app.get("/metrics", response_class=Response)
     async def prometheus(request: Request) -> Response:
-        text = await in_time(request, run_in_threadpool(generate_latest, figures))
+        text = await in_time(request, run_in_threadpool(generate_latest, metrics_registry))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     if "dashboard" in services:

@@ -1,22 +1,26 @@
 """`evaluate --watch`"""
 
 import time
-from typing import NoReturn
 
-from histopick.client import Client, Run
+from histopick.client import Client
 from histopick.client.watching import Watcher
-from histopick.errors import UnavailableError, counted
+from histopick.errors import InputError, UnavailableError
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import SelectionRequest
-from histopick_cli.conclusion import conclude, show
+from histopick.schemas.selections import Selection, SelectionRequest
+from histopick.text import counted
+from histopick.workflows.evaluation import Prepared, settle
 
 POLL_SECONDS = 3.0
 
 
-def watch(
-    client: Client, run: Run, sources: list[str], idle: float | None, as_json: bool
-) -> NoReturn:
+def follow(client: Client, prepared: Prepared, sources: list[str], idle: float | None) -> Selection:
     """Until Ctrl-C, or until no file has changed for `idle` seconds."""
+    if prepared.draft.suite.budget:
+        raise InputError(
+            "A budget would be spent on the first epochs. With --watch, use --budget 0."
+        )
+    suite, run = prepared.draft.register(), client.run(prepared.name)
+    client.api.put_suite(run.id, suite)
     api, watcher = client.api, Watcher(client.api, run.id, sources)
     api.reporter.status(f"Watching {', '.join(sources)}. Ctrl-C ends it, and prints the picks.")
     changed_at, said = time.monotonic(), ""
@@ -37,8 +41,8 @@ def watch(
             time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         selection = api.select(SelectionRequest(run=run.id, allow_empty=True))
-        show(selection, list(watcher.problems.values()), as_json)
-    conclude(client, run, list(watcher.problems.values()), as_json)
+        return selection.model_copy(update={"problems": list(watcher.problems.values())})
+    return settle(client, run, list(watcher.problems.values()))
 
 
 def _status(run: RunInfo) -> str:

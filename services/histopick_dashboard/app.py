@@ -14,7 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.gzip import GZipMiddleware
 
 from histopick.charts.rendering import browser_script
-from histopick.errors import ForbiddenError, describe_invalid
+from histopick.errors import ForbiddenError
+from histopick.schemas.invalid import describe_invalid
 from histopick_dashboard.pages import access, datasets, jobs, runs
 from histopick_dashboard.visit import Services, templates, visit_of
 from histopick_store.web.routing import refuse_other_sites

@@ -4,15 +4,17 @@ from collections import Counter
 
 from sqlalchemy import delete, exists, select
 
-from histopick.errors import ConflictError, InputError, some
+from histopick.errors import ConflictError, InputError
 from histopick.evaluation import planning
+from histopick.evaluation.review import overlap, review
 from histopick.schemas.datasets import Index, Manifest
 from histopick.schemas.settings import DEFAULT_PRECISION, DEFAULT_REPEATS
 from histopick.schemas.suites import Suite
+from histopick.text import truncated_list
 from histopick_registry.sending import read_index
 from histopick_store.access import Scope
 from histopick_store.database import insert
-from histopick_store.models import Evaluation, Metric, Protocol, Run, Score
+from histopick_store.models import Evaluation, Metric, Run, Score, StoredSpec
 from histopick_store.pools import default_pool
 from histopick_store.reconcile import reconcile
 from histopick_store.results import colliding, computed_names
@@ -28,10 +30,10 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
 
     run.repeats = run.repeats or DEFAULT_REPEATS
     settled = suite.with_defaults(repeats=run.repeats)
-    run.warnings = planning.review(settled, manifests, index_of)
+    run.warnings = review(settled, manifests, index_of)
     if run.training and suite.tiles:
         trained_on = Manifest.model_validate(run.training.dataset.manifest).training_shards
-        if planning.overlap(trained_on, manifests[suite.tiles].shards):
+        if overlap(trained_on, manifests[suite.tiles].shards):
             seen = (
                 "The rank tiles are also trained on. The method expects tiles that were held out."
             )
@@ -49,12 +51,13 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
     db.flush()
     for planned in planning.plan(settled, manifests, run.precision):
         digest, spec = planned.protocol.digest, planned.protocol.model_dump(mode="json")
-        db.execute(insert(db, Protocol).values(digest=digest, spec=spec).on_conflict_do_nothing())
+        db.execute(insert(db, StoredSpec).values(digest=digest, spec=spec).on_conflict_do_nothing())
         run.evaluations.append(
             Evaluation(
                 name=planned.name,
                 dataset=datasets[planned.dataset],
-                protocol=db.get_one(Protocol, digest),
+                protocol=db.get_one(StoredSpec, digest),
+                stored_scoring=planned.scoring.model_dump(),
                 votes=planned.votes,
                 work=planned.work,
             )
@@ -66,12 +69,13 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
 
 def _require_distinct_names(scope: Scope, run: Run) -> None:
     if repeated := [name for name, count in Counter(computed_names(run)).items() if count > 1]:
-        raise InputError(f"Two benchmarks would both give {some(repeated)}. Rename one.")
+        raise InputError(f"Two benchmarks would both give {truncated_list(repeated)}. Rename one.")
     has_values = exists().where(Score.metric_id == Metric.id)
     scope.db.execute(delete(Metric).where(Metric.run_id == run.id, ~has_values))
     reported = select(Metric.name).filter_by(run_id=run.id)
     if taken := colliding(run, scope.db.scalars(reported)):
         raise ConflictError(
-            f"Run {run.name} already has reported values of {some(taken)}, which this suite would "
+            f"Run {run.name} already has reported values of {truncated_list(taken)}, "
+            "which this suite would "
             "compute. Rename the benchmark, or leave that rank metric out."
         )

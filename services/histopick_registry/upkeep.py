@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from histopick.errors import UnavailableError, with_cause
 from histopick_store import ledger
-from histopick_store.blobs.collection import collect
+from histopick_store.collection import collect
 from histopick_store.database import now
 from histopick_store.logs import log
 from histopick_store.models import Run

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from histopick.errors import some
 from histopick.files import digest_of
 from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Estimate
 from histopick.schemas.selections import BENCHMARK_ROLES
 from histopick.schemas.suites import HELD_OUT
 from histopick.selection.selecting import make_selection
 from histopick.tables.table import Column, MetricTable
+from histopick.text import truncated_list
 from histopick_store.access import Scope
 from histopick_store.models import Run
 from histopick_store.reconcile import is_provisional
-from histopick_store.results import computed_names, method_of, run_table
+from histopick_store.results import computed_names, run_table
 
 # These parts of a protocol describe the model, and not what it is measured with.
 OF_THE_MODEL = ("branch", "encoder")
@@ -25,11 +25,11 @@ OF_THE_MODEL = ("branch", "encoder")
 class _Column(NamedTuple):
     name: str
     in_table: Column
-    yardstick: dict[str, Any] | None  # None for what the user reported
+    measurement_spec: dict[str, Any] | None  # None for what the user reported
 
     @property
     def protocol(self) -> str | None:
-        return digest_of(self.yardstick)[:8] if self.yardstick else None
+        return digest_of(self.measurement_spec)[:8] if self.measurement_spec else None
 
 
 def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
@@ -39,7 +39,8 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
     if len({run.suite["branch"] for run in runs if run.suite}) > 1:
         teachers = [run.name for run in runs if run.suite and run.suite["branch"] == "teacher"]
         warnings.append(
-            f"For {some(teachers, 100)} the teacher was scored, and elsewhere the student."
+            f"For {truncated_list(teachers, 100)} the teacher was scored, "
+            "and elsewhere the student."
         )
     tables = {run: run_table(scope.db, run, resampled=True) for run in runs}
     columns = {run: list(_columns(run, table)) for run, table in tables.items()}
@@ -60,9 +61,12 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
             name = run.name if run.team_id == scope.team_id else f"{run.team.name}/{run.name}"
             rows.append(ComparedRow(run=name, pick=pick, epoch=epoch, axis=run.axis, scores=scores))
     ordered = sorted(kinds, key=lambda name: name.startswith(HELD_OUT))
-    if reported := [name for name in ordered if any(not c.yardstick for c in kinds[name].values())]:
+    if reported := [
+        name for name in ordered if any(not c.measurement_spec for c in kinds[name].values())
+    ]:
         warnings.append(
-            f"{some(reported)}: not measured by histopick, so perhaps not alike in every run."
+            f"{truncated_list(reported)}: not measured by histopick, "
+            "so perhaps not alike in every run."
         )
     return Comparison(
         columns=[
@@ -83,11 +87,11 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
 
 def _columns(run: Run, table: MetricTable) -> Iterator[_Column]:
     for evaluation in run.evaluations:
-        if (method := method_of(evaluation)).role != "rank":
+        if (scoring := evaluation.scoring).role != "rank":
             spec = evaluation.protocol.spec
             yield _Column(
-                f"{evaluation.name}_{method.score}",
-                table.columns[method.metric_names(evaluation.name, evaluation.votes)[method.score]],
+                f"{evaluation.name}_{scoring.score}",
+                table.columns[evaluation.metric_names[scoring.score]],
                 {key: value for key, value in spec.items() if key not in OF_THE_MODEL},
             )
     computed = computed_names(run)
@@ -115,7 +119,10 @@ def _estimate(column: Column, row: int) -> Estimate | None:
 
 
 def _warnings(name: str, kinds: list[_Column]) -> Iterator[str]:
-    known = [kind.yardstick for kind in kinds if kind.yardstick]
+    known = [kind.measurement_spec for kind in kinds if kind.measurement_spec]
     if len(known) > 1:
         differing = [key for key in known[0] if any(other[key] != known[0][key] for other in known)]
-        yield f"{name} has a column for each protocol, since they differ in {some(differing)}."
+        yield (
+            f"{name} has a column for each protocol, "
+            f"since they differ in {truncated_list(differing)}."
+        )

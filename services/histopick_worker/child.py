@@ -68,7 +68,7 @@ def run(attempt: Attempt) -> Reply:
     except LostClaimError:
         reply.error = "The job was taken away."  # the supervisor's own check discards this
     except HistopickError as error:
-        reply.error, reply.may_pass = str(error), isinstance(error, UnavailableError)
+        reply.error, reply.retryable = str(error), isinstance(error, UnavailableError)
     except OSError as error:
         reply.error = str(from_os_error(error))
     except Exception as error:

@@ -14,11 +14,11 @@ from histopick.benchmarks.slide import embed_slide
 from histopick.datasets.packed import PackedDataset
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.errors import HistopickError
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.files import digest_of
 from histopick.schemas.datasets import Manifest
-from histopick.schemas.suites import Protocol
+from histopick.schemas.suites import EvaluationSpec
+from histopick.scores.outcome import Outcome
 from histopick_store import ledger, models
 from histopick_store.blobs.catalogue import hold
 from histopick_store.database import insert
@@ -68,12 +68,12 @@ def embed(attempt: Attempt) -> None:
     attempt.keep(None, {BAG: bag})
 
 
-def _protocol(db: Session, digest: str) -> Protocol:
-    return Protocol.model_validate(db.get_one(models.Protocol, digest).spec)
+def _protocol(db: Session, digest: str) -> EvaluationSpec:
+    return EvaluationSpec.model_validate(db.get_one(models.StoredSpec, digest).spec)
 
 
 @contextmanager
-def _task(attempt: Attempt, spec: EvaluateSpec, protocol: Protocol) -> Iterator[Task]:
+def _task(attempt: Attempt, spec: EvaluateSpec, protocol: EvaluationSpec) -> Iterator[Task]:
     """Its errors name the checkpoint."""
     with attempt.transaction() as (db, job):
         row = db.get_one(models.Checkpoint, job.checkpoint_id)
@@ -84,7 +84,7 @@ def _task(attempt: Attempt, spec: EvaluateSpec, protocol: Protocol) -> Iterator[
     try:
         yield Task(
             weights=spec.weights,
-            branch=checkpoint.branch(protocol.branch),
+            model=checkpoint.branch(protocol.branch),
             dataset=PackedDataset(dataset.name, manifest, partial(local_path, dataset.team_id)),
             protocol=protocol,
             cache=attempt.store.settings.cache / "embeddings" / str(job.team_id),

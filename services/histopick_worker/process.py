@@ -22,7 +22,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHO
 class Reply(BaseModel):
     seconds: float = 0
     error: str | None = None
-    may_pass: bool = False  # the error, so that another attempt is worth making
+    retryable: bool = False  # the error, so that another attempt is worth making
     traceback: str | None = None
 
 
@@ -60,12 +60,14 @@ class ChildProcess:
             if time.monotonic() - self._heard_at < self._stall_seconds:
                 return None
             self.kill()
-            return Reply(error=f"It made no progress for {self._stall_seconds:g} s.", may_pass=True)
+            return Reply(
+                error=f"It made no progress for {self._stall_seconds:g} s.", retryable=True
+            )
         if line is None:
             error = (
                 f"Its process died with status {self._process.wait()}, perhaps for lack of memory."
             )
-            return Reply(error=error, may_pass=True)
+            return Reply(error=error, retryable=True)
         return Reply.model_validate_json(line)
 
     def kill(self) -> None:

@@ -105,7 +105,7 @@ class Supervisor:
         """Waits out an outage, which so costs the job one attempt and not all of them."""
         while True:
             try:
-                if reply and reply.may_pass:
+                if reply and reply.retryable:
                     self.store.blobs.objects.check()
                 with self.store.transaction() as db:
                     job = end_attempt(db, self.store.settings, claim, reply)
@@ -123,8 +123,8 @@ def end_attempt(db: Session, settings: StoreSettings, claim: Claim, reply: Reply
         ledger.requeue(db, job, "Its worker was stopped; queued again.")
     elif reply.error is None:
         ledger.finish(job, reply.seconds)
-    elif reply.may_pass:
-        ledger.lose(db, settings, job, reply.error)
+    elif reply.retryable:
+        ledger.record_lost_attempt(db, settings, job, reply.error)
     else:
         if reply.traceback:
             ledger.write_log(db, job, reply.traceback)

@@ -48,7 +48,7 @@ class _JobHost:
     def record(self, update: TrainingUpdate) -> None:
         with self.attempt.transaction(with_run=True) as (db, job):
             record_training(db, db.get_one(Run, job.run_id), update)
-            job.losses = 0  # over weeks, a job that gets on may lose any number of workers
+            job.lost_attempts = 0  # over weeks, a job that gets on may lose any number of workers
 
     def advice(self) -> Advice | None:
         with self.attempt.transaction() as (db, job):

@@ -1,40 +1,13 @@
 """Pick the best checkpoint of a self-supervised pathology encoder."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import version
 
-from histopick.errors import HistopickError, InputError
+import lazy_loader
 
-if TYPE_CHECKING:
-    from histopick import encoders, miso, rank, scores
-    from histopick.client import Client, Run
-    from histopick.selection import select, suggest
-
-__all__ = [
-    "Client",
-    "HistopickError",
-    "InputError",
-    "Run",
-    "encoders",
-    "miso",
-    "rank",
-    "scores",
-    "select",
-    "suggest",
-]
-
-_DEFINED_IN = {
-    "Client": "histopick.client",
-    "Run": "histopick.client",
-    "select": "histopick.selection",
-    "suggest": "histopick.selection",
-}
+__version__ = version("histopick")
+# The names of __init__.pyi are loaded on first use, so that the import does not wait for torch.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `import histopick` does not wait for torch.
-    if name in _DEFINED_IN:
-        return getattr(import_module(_DEFINED_IN[name]), name)
-    if name in __all__:
-        return import_module(f"histopick.{name}")
-    raise AttributeError(f"module 'histopick' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

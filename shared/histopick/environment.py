@@ -1,10 +1,12 @@
 """The `HISTOPICK_*` variables that the library reads."""
 
+import ctypes
 import os
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from platformdirs import user_data_path
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, field_validator
@@ -29,6 +31,7 @@ class Environment(Variables):
     home: Path = Field(default_factory=lambda: user_data_path("histopick"))
     url: str | None = None
     token: str | None = Field(None, repr=False)
+    default_pool: Literal["cpu", "gpu"] | None = None  # None: gpu if this machine has a usable one
     retry_seconds: NonNegativeFloat = 120  # how long a client waits out an outage
 
     @field_validator("home")
@@ -64,3 +67,15 @@ def check_limit(setting: str, amount: int, subject: object) -> None:
 def cores() -> int:
     """Those that this process may use, which under Slurm are not all of the machine's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@cache
+def has_gpu() -> bool:
+    # Every NVIDIA container runtime and driver brings this library; torch takes seconds to say no.
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    # In another process, because neither the API nor a worker's supervisor imports torch.
+    probe = [sys.executable, "-P", "-c", "import torch; exit(not torch.cuda.is_available())"]
+    return subprocess.run(probe, capture_output=True).returncode == 0

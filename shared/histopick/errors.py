@@ -1,8 +1,7 @@
 """The one family of errors. Each message names the file or field, and the remedy."""
 
 import errno
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 
 class HistopickError(Exception):
@@ -67,34 +66,3 @@ def with_cause(error: Exception) -> str:
     """For an operator. A driver's words may name hosts and users, so no response has them."""
     cause = str(error.__cause__ or "").strip().partition("\n")[0]
     return f"{error} {cause}" if cause not in str(error) else str(error)
-
-
-def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
-    """One line from pydantic's list of validation errors."""
-    lines = []
-    for problem in problems:
-        field = ".".join(str(part) for part in problem["loc"] if part not in ("body", "[key]"))
-        unknown = problem["type"] == "extra_forbidden"
-        message = "no such field; check its spelling" if unknown else problem["msg"]
-        message = message.removeprefix("Value error, ")
-        lines.append(f"{field}: {message}" if field else message)
-    return some(lines, separator="; ")
-
-
-def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
-    """The first few items of a list that may be long, for a message."""
-    texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return separator.join(texts[:most]) + rest
-
-
-def listed(items: Iterable[object], most: int = 5) -> str:
-    """The same, with `and` before the last."""
-    *first, last = [str(item) for item in items] or [""]
-    if len(first) >= most:
-        return some([*first, last], most)
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

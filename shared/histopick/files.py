@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from histopick.errors import from_os_error
+from histopick.errors import InputError, from_os_error
 
 PARTIAL_SUFFIX = ".partial"
 CHUNK_BYTES = 2**20
@@ -107,3 +107,10 @@ def walk(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> Iterator[st
                 yield from (f"{entry.name}/{path}" for path in below)
             else:
                 yield entry.name
+
+
+def as_path(value: object, subject: str) -> str:
+    """A path or a name, as the caller spelt it."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{subject} must be a path or a name, not {type(value).__name__}.")
+    return os.fsdecode(value)

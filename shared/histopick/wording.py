@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from itertools import groupby
 
-from histopick.errors import some
 from histopick.schemas.selections import Recommendation, Selection
+from histopick.text import truncated_list
 
 
 def number(value: float | None) -> str:
@@ -24,7 +24,9 @@ def ranges(chosen: Collection[int], among: Iterable[object], most: int = 4) -> s
     groups = [
         list(group) for is_chosen, group in groupby(among, {*chosen}.__contains__) if is_chosen
     ]
-    return some((f"{g[0]} to {g[-1]}" if len(g) > 2 else some(g) for g in groups), most)
+    return truncated_list(
+        (f"{g[0]} to {g[-1]}" if len(g) > 2 else truncated_list(g) for g in groups), most
+    )
 
 
 def markdown(text: object) -> str:

@@ -120,13 +120,13 @@ def requeue(db: Session, job: Job, reason: str) -> None:
     wake_after_commit(db, job.pool)
 
 
-def lose(db: Session, settings: StoreSettings, job: Job, cause: str) -> None:
+def record_lost_attempt(db: Session, settings: StoreSettings, job: Job, cause: str) -> None:
     """An attempt ended for a reason that may pass. The limit stops a job that kills workers."""
-    job.losses += 1
-    if job.losses < settings.max_job_losses:
+    job.lost_attempts += 1
+    if job.lost_attempts < settings.max_job_losses:
         requeue(db, job, f"{cause} It is queued again.")
     else:
-        fail(db, job, f"{cause} That was the last of {job.losses} tries.")
+        fail(db, job, f"{cause} That was the last of {job.lost_attempts} tries.")
 
 
 def cancel(db: Session, job: Job) -> None:
@@ -141,7 +141,7 @@ def retry(db: Session, job: Job) -> None:
     if job.state == "done":
         raise ConflictError(f"Job {job.id} is done. Only a failed or cancelled job can be retried.")
     if job.state not in ACTIVE_STATES:
-        job.losses = 0
+        job.lost_attempts = 0
         requeue(db, job, "Queued again on request.")
 
 
@@ -150,7 +150,7 @@ def requeue_expired(db: Session, settings: StoreSettings) -> set[int]:
     expired = select(Job).where(Job.state == "running", Job.lease < now(db))
     jobs = db.scalars(expired.with_for_update(skip_locked=True)).all()
     for job in jobs:
-        lose(db, settings, job, "Its worker stopped answering.")
+        record_lost_attempt(db, settings, job, "Its worker stopped answering.")
     return {job.run_id for job in jobs if job.run_id and job.state == "failed"}
 
 

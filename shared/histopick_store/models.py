@@ -24,7 +24,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from histopick.schemas.jobs import JobKind, JobState
 from histopick.schemas.selections import AliasName, Axis, Direction, Role
 from histopick.schemas.settings import Pool, Precision
-from histopick.schemas.suites import HELD_OUT
+from histopick.schemas.suites import HELD_OUT, Scoring
 from histopick.schemas.teams import TokenRole, Visibility
 
 # Without it SQLite reuses a deleted row's id, and an old id would name something new.
@@ -208,7 +208,7 @@ class Alias(Base):
     created_at: Mapped[datetime] = _now()
 
 
-class Protocol(Base):
+class StoredSpec(Base):
     __tablename__ = "protocols"
 
     digest: Mapped[str] = mapped_column(primary_key=True)
@@ -226,11 +226,20 @@ class Evaluation(Base):
     name: Mapped[str]
     dataset_id: Mapped[int] = mapped_column(ForeignKey("datasets.id"), index=True)
     protocol_digest: Mapped[str] = mapped_column(ForeignKey("protocols.digest"))
+    stored_scoring: Mapped[dict[str, Any]] = mapped_column("scoring", server_default="{}")
     votes: Mapped[bool]
     work: Mapped[dict[str, Any]]
 
     dataset: Mapped[Dataset] = relationship()
-    protocol: Mapped[Protocol] = relationship(lazy="joined", innerjoin=True)
+    protocol: Mapped[StoredSpec] = relationship(lazy="joined", innerjoin=True)
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring.model_validate(self.stored_scoring)
+
+    @property
+    def metric_names(self) -> dict[str, str]:
+        return self.scoring.metric_names(self.name, self.votes)
 
     @property
     def is_held_out(self) -> bool:
@@ -293,14 +302,14 @@ class Job(Base):
     kind: Mapped[JobKind] = mapped_column(String(16))
     title: Mapped[str]
     key: Mapped[str | None]  # jobs with the same key have the same outcome
-    decisive: Mapped[bool] = mapped_column(default=False)  # its scores could move a pick
+    affects_pick: Mapped[bool] = mapped_column("decisive", default=False)
     inputs: Mapped[list[str]] = mapped_column(default=list)  # blobs that it alone refers to
     pool: Mapped[str]
     spec: Mapped[dict[str, Any]]
     work: Mapped[int] = mapped_column(BigInteger)
     state: Mapped[JobState] = mapped_column(String(16), default="queued")
     attempt: Mapped[int] = mapped_column(default=0)
-    losses: Mapped[int] = mapped_column(default=0)  # attempts whose worker vanished
+    lost_attempts: Mapped[int] = mapped_column("losses", default=0)  # whose worker vanished
     lease: Mapped[datetime | None]
     progress: Mapped[float] = mapped_column(default=0.0)
     log: Mapped[str] = mapped_column(default="", deferred=True)

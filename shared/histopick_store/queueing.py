@@ -22,7 +22,7 @@ class Queue:
 
     db: Session
     run: Run
-    decisive: bool
+    affects_pick: bool
     only: Checkpoint | None = None
 
     def sync(self, wanted: Mapping[Checkpoint, list[Evaluation]], *, may_add: bool = True) -> None:
@@ -52,7 +52,7 @@ class Queue:
                 if e.name not in covered and (checkpoint.weights, e.protocol_digest) not in scored:
                     due[e.dataset_id].append(e)
             for together in due.values():
-                if together[0].protocol.spec["method"] == "slide":
+                if together[0].dataset.manifest["kind"] == "slides":
                     self._add_slide_jobs(checkpoint, together, jobs[checkpoint])
                 else:
                     work = total_work(evaluation.work for evaluation in together)
@@ -60,7 +60,7 @@ class Queue:
 
     def _jobs(self) -> list[Job]:
         """Those that are unfinished, and those that hold a bag."""
-        query = select(Job).filter_by(run_id=self.run.id, decisive=self.decisive)
+        query = select(Job).filter_by(run_id=self.run.id, affects_pick=self.affects_pick)
         query = query.filter_by(checkpoint_id=self.only.id) if self.only else query
         is_relevant = (Job.kind == "evaluate") & (Job.state != "done") | (Job.kind == "embed")
         return list(self.db.scalars(query.where(is_relevant)))
@@ -87,7 +87,7 @@ class Queue:
                 )
         elif all(job.state == "done" for job in embedding.values()):
             spec.bags = [embedding[number].artifacts[BAG] for number in sorted(embedding)]
-            splits = sum(e.protocol.spec["settings"]["splits"] for e in evaluations)
+            splits = sum(e.protocol.spec["settings"].get("splits", 1) for e in evaluations)
             self._add("evaluate", checkpoint, spec, splits)
 
     def _spec(self, checkpoint: Checkpoint, evaluations: list[Evaluation]) -> EvaluateSpec:
@@ -104,8 +104,8 @@ class Queue:
             run_id=self.run.id,
             checkpoint_id=checkpoint.id,
             kind=kind,
-            title=f"{doing} epoch {checkpoint.epoch}",
-            decisive=self.decisive,
+            title=f"{doing} {self.run.axis} {checkpoint.epoch}",
+            affects_pick=self.affects_pick,
             pool=self.run.pool,
             spec=spec.model_dump(),
             work=work,

@@ -10,7 +10,7 @@ from histopick.tables.table import MetricTable
 from histopick_store.aliases import current_aliases, move_aliases
 from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.queueing import Queue
-from histopick_store.results import method_of, run_table
+from histopick_store.results import run_table
 
 
 def reconcile(db: Session, run: Run, only: Checkpoint | None = None) -> None:
@@ -42,7 +42,7 @@ def reconcile_wholly(db: Session, run: Run) -> None:
 
 def is_provisional(db: Session, run: Run) -> bool:
     """Whether scores that could move a pick are still due."""
-    due = exists().where(Job.run_id == run.id, Job.decisive, Job.state.in_(ACTIVE_STATES))
+    due = exists().where(Job.run_id == run.id, Job.affects_pick, Job.state.in_(ACTIVE_STATES))
     return run.expects_more or bool(db.scalar(select(due)))
 
 
@@ -53,11 +53,11 @@ def with_weights(run: Run) -> Select[Checkpoint]:
 
 def _queue_votes(db: Session, run: Run, only: Checkpoint | None) -> None:
     every = [evaluation for evaluation in run.evaluations if not evaluation.is_held_out]
-    cheap = [e for e in every if not run.budget or method_of(e).role == "rank"]
+    cheap = [e for e in every if not run.budget or e.scoring.role == "rank"]
     looked_at = with_weights(run).filter_by(id=only.id) if only else with_weights(run)
     checkpoints = db.scalars(looked_at.order_by(Checkpoint.epoch))
     wanted = {checkpoint: every if checkpoint.in_budget else cheap for checkpoint in checkpoints}
-    Queue(db, run, decisive=True, only=only).sync(wanted)
+    Queue(db, run, affects_pick=True, only=only).sync(wanted)
 
 
 def _spend(db: Session, run: Run, table: MetricTable) -> bool:
@@ -74,6 +74,6 @@ def _queue_held_out(db: Session, run: Run, may_add: bool) -> None:
     final = db.scalar(with_weights(run).with_only_columns(func.max(Checkpoint.epoch)))
     epochs = [final, *(alias.epoch for alias in current_aliases(db, run).values())]
     judged = with_weights(run).where(Checkpoint.epoch.in_(epochs)).order_by(Checkpoint.epoch)
-    Queue(db, run, decisive=False).sync(
+    Queue(db, run, affects_pick=False).sync(
         dict.fromkeys(db.scalars(judged), held_out), may_add=may_add
     )

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import PurePosixPath
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, delete, exists, select
 from sqlalchemy import update as sql_update
 from sqlalchemy.orm import Session
 
-from histopick.errors import ConflictError, InputError, some
+from histopick.errors import ConflictError, InputError
 from histopick.schemas.runs import CheckpointUpdate, MetricImport
 from histopick.schemas.selections import Direction, Role
+from histopick.text import truncated_list
 from histopick_store.blobs.catalogue import require
 from histopick_store.database import insert, now
 from histopick_store.models import Checkpoint, Metric, Run, Score
@@ -26,6 +27,10 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
     if update.weights:
         require(db, run.team_id, [update.weights], "weights")
     checkpoint = db.scalar(select(Checkpoint).filter_by(run_id=run.id, epoch=epoch))
+    if update.axis not in (None, run.axis):
+        if db.scalar(select(exists().where(Checkpoint.run_id == run.id))):
+            raise ConflictError(f"Run {run.name} goes by {run.axis}, and not by {update.axis}.")
+        run.stated_axis = update.axis
     if checkpoint is None:
         db.add(checkpoint := Checkpoint(run_id=run.id, epoch=epoch))
     elif update.weights and checkpoint.weights not in (None, update.weights):
@@ -134,8 +139,8 @@ def _joined_on_epoch(
                 "A log of DINO's also needs --epoch-offset 1."
             )
         raise InputError(
-            f"Run {run.name} has no checkpoint at {run.axis} {some(unknown)}; "
-            f"it has {some(sorted(known))}. {' '.join(remedies)}"
+            f"Run {run.name} has no checkpoint at {run.axis} {truncated_list(unknown)}; "
+            f"it has {truncated_list(sorted(known))}. {' '.join(remedies)}"
         )
     return [known[epoch] for epoch in epochs]
 
@@ -148,7 +153,7 @@ def _joined_on_file(
         if len(found) != 1:
             raise InputError(
                 f"The file {file or '(empty)'} matches {len(found)} checkpoints of run {run.name}, "
-                f"whose files are {some(c.file for c in checkpoints if c.file)}. "
+                f"whose files are {truncated_list(c.file for c in checkpoints if c.file)}. "
                 f"Correct or remove that row{'' if found else ', or pass --skip-unmatched'}."
             )
     return [checkpoint for (checkpoint,) in matches]
@@ -211,7 +216,7 @@ def _metric_ids(
     unknown = [name for name in (*names, *roles) if name not in metrics]
     if taken := unknown and colliding(run, unknown):
         raise ConflictError(
-            f"histopick fills in {some(taken)} for run {run.name} itself. "
+            f"histopick fills in {truncated_list(taken)} for run {run.name} itself. "
             "Report yours under another name."
         )
     db.add_all(new := [Metric(run_id=run.id, name=name) for name in names if name not in metrics])

@@ -10,12 +10,11 @@ from sqlalchemy.orm import Session, undefer
 
 from histopick.arrays import Array
 from histopick.errors import InputError
-from histopick.evaluation.methods import METHODS, Method
 from histopick.schemas.selections import TableOptions
 from histopick.tables import names
 from histopick.tables.columns import make_columns, with_options
 from histopick.tables.table import MetricTable
-from histopick_store.models import Checkpoint, Evaluation, Job, Metric, Result, Run, Score
+from histopick_store.models import Checkpoint, Job, Metric, Result, Run, Score
 from histopick_store.specs import EvaluateSpec
 
 
@@ -36,16 +35,8 @@ def results_of(
     return {(result.weights, result.protocol_digest): result for result in db.scalars(query)}
 
 
-def method_of(evaluation: Evaluation) -> Method:
-    return METHODS[evaluation.protocol.spec["method"]]
-
-
 def computed_names(run: Run) -> list[str]:
-    return [
-        name
-        for e in run.evaluations
-        for name in method_of(e).metric_names(e.name, e.votes).values()
-    ]
+    return [name for evaluation in run.evaluations for name in evaluation.metric_names.values()]
 
 
 def colliding(run: Run, reported: Iterable[str]) -> list[str]:
@@ -113,16 +104,16 @@ def _add_computed(
     results, causes = results_of(db, run, resampled=resampled), _causes_of_gaps(db, run)
     extras, behind = {}, {}
     for evaluation in run.evaluations:
-        method, protocol = method_of(evaluation), evaluation.protocol_digest
+        scoring, protocol = evaluation.scoring, evaluation.protocol_digest
         found = [results.get((table.weights.get(e, ""), protocol)) for e in table.epochs]
-        for score, name in method.metric_names(evaluation.name, evaluation.votes).items():
+        for score, name in evaluation.metric_names.items():
             column = np.array([result and result.scores.get(score) for result in found], float)
-            if score == method.score:
-                behind[name] = found
-            if score != method.score or not evaluation.votes:
+            if score == scoring.score:
+                behind[name], table.stated.directions[name] = found, scoring.direction
+            if score != scoring.score or not evaluation.votes:
                 extras[name], table.stated.roles[name] = column, "ignored"
                 continue
-            values[name], table.stated.roles[name] = column, method.role
+            values[name], table.stated.roles[name] = column, scoring.role
             for epoch, result in zip(table.epochs, found, strict=True):
                 cause = causes.get((epoch, protocol)) or unasked.get(epoch)
                 table.gaps[epoch, name] = "(not finite)" if result else cause or "yet"

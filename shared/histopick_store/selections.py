@@ -1,18 +1,15 @@
-"""A run's picks as of now, and the checkpoints that they leave unneeded."""
+"""A run's selection and advice, as of now."""
 
 from collections.abc import Iterator
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from histopick.errors import ConflictError, some
-from histopick.schemas.runs import Prunable
 from histopick.schemas.selections import Advice, Selection, TableOptions
 from histopick.selection.advice import WHILE_PROVISIONAL
-from histopick.selection.selecting import make_selection, required
-from histopick_store.aliases import current_aliases
-from histopick_store.models import Blob, Checkpoint, Job, Run
-from histopick_store.reconcile import is_provisional, with_weights
+from histopick.selection.selecting import make_selection
+from histopick_store.models import Checkpoint, Run
+from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table
 
 
@@ -44,48 +41,3 @@ def latest_advice(run: Run, provisional: bool) -> Advice | None:
     if provisional:
         return WHILE_PROVISIONAL
     return Advice.model_validate(run.advice) if run.advice else None
-
-
-def prunable(db: Session, run: Run) -> Prunable:
-    plain, smoothed = (selection_of(db, run, smooth=smooth) for smooth in (False, True))
-    if plain.provisional:
-        raise ConflictError(f"Run {run.name} has scores still due, so nothing is pruned yet.")
-    stored = {c.epoch: c for c in db.scalars(with_weights(run).order_by(Checkpoint.epoch))}
-    unfinished = select(Checkpoint.epoch).join(Job).where(Job.run_id == run.id, Job.state != "done")
-    kept = dict.fromkeys(db.scalars(unfinished), "has an unfinished job")
-    kept[max(stored, default=0)] = "is the last"
-    picks = [(n, p) for s in (smoothed, required(plain)) for n, p in s.picks.items() if p]
-    for name, pick in picks:
-        rivals = pick.confidence.tied if pick.confidence else list(stored)
-        kept |= dict.fromkeys(rivals, f"cannot be told from the {name} pick")
-    if recommended := plain.recommended:
-        kept |= dict.fromkeys(recommended.tied, "cannot be told from the recommended one")
-    chosen = [(name, alias.epoch or 0) for name, alias in current_aliases(db, run).items()]
-    chosen += [(name, choice.epoch) for name, choice in reversed(plain.choices().items())]
-    kept |= {epoch: f"is the {name} pick" for name, epoch in chosen}
-
-    epochs = [epoch for epoch in stored if epoch not in kept]
-    elsewhere = (
-        select(Checkpoint.weights).join(Run).where(Run.team_id == run.team_id, ~Checkpoint.pruned)
-    )
-    elsewhere = elsewhere.where(Checkpoint.id.not_in([stored[epoch].id for epoch in epochs]))
-    freed = {stored[epoch].weights for epoch in epochs} - set(db.scalars(elsewhere))
-    sizes = select(Blob.size).where(Blob.team_id == run.team_id, Blob.digest.in_(freed))
-    return Prunable(
-        epochs=epochs,
-        bytes=sum(filter(None, db.scalars(sizes))),
-        kept={epoch: kept[epoch] for epoch in stored if epoch in kept},
-    )
-
-
-def prune(db: Session, run: Run, epochs: list[int]) -> list[str]:
-    """The caller holds the run's lock. Gives the digests of the weights that the run lets go of."""
-    if needed := [
-        f"{run.axis} {e} {why}" for e, why in prunable(db, run).kept.items() if e in epochs
-    ]:
-        raise ConflictError(f"Nothing was pruned, since {some(needed)} by now.")
-    checkpoints = db.scalars(with_weights(run).where(Checkpoint.epoch.in_(epochs))).all()
-    for checkpoint in checkpoints:
-        checkpoint.pruned = True
-        db.execute(delete(Job).filter_by(checkpoint_id=checkpoint.id, kind="embed"))  # their bags
-    return [str(checkpoint.weights) for checkpoint in checkpoints]

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from histopick.environment import Environment
 from histopick.errors import InputError
-from histopick.schemas.settings import Pool
 
 _S3 = ("s3_endpoint", "s3_access_key", "s3_secret_key")
 
@@ -23,7 +22,6 @@ class StoreSettings(Environment):
     scaler_url: str | None = Field(None, repr=False)  # of the role that may only count jobs
     selection_url: str | None = None  # for a dashboard on its own; None: as HISTOPICK_URL
 
-    default_pool: Pool | None = None  # None: gpu if this machine has a usable one
     lease_seconds: PositiveFloat = 60
     stall_seconds: PositiveFloat = 3600
     max_job_losses: PositiveInt = 3

@@ -87,7 +87,7 @@ class Lab:
             assert reply.traceback is None, reply.traceback
             with self.store.transaction() as db:
                 end_attempt(
-                    db, self.store.settings, claim, reply.model_copy(update={"may_pass": False})
+                    db, self.store.settings, claim, reply.model_copy(update={"retryable": False})
                 )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from histopick_registry.upkeep import catch_up
-from histopick_store.blobs.collection import collect
+from histopick_store.collection import collect
 from histopick_store.models import Checkpoint
 from tests.api.test_blobs import age_blobs
 

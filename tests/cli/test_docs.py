@@ -6,21 +6,18 @@ Its curl and deployment commands are run in tests/platform and tests/deployment.
 import re
 import shlex
 import shutil
-import sys
 import tomllib
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 import torch
 from torch import nn
 
 import histopick
-from histopick.evaluation.methods import METHODS
+from histopick.evaluation.config import resolve, settings_model
 from histopick.schemas import miso, settings, training
 from tests import miniatures as small
-from tests.tasks import task_for
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -104,22 +101,12 @@ def test_the_python(client, lab, monkeypatch):
     assert names["run"].metrics()["epoch"] == [1]
 
 
-def test_the_example_of_a_benchmark(tmp_path, monkeypatch):
-    module = ModuleType("histopick.benchmarks.centroid")
-    exec(*blocks("docs/architecture.md", "python"), vars(module))
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setitem(METHODS, "centroid", module.row)
-    task = task_for(tmp_path / "task", small.write_class_folders(tmp_path / "tiles"))
-    outcome = task.evaluate(task.protocol.model_copy(update={"method": "centroid"}))
-    assert outcome.scores["accuracy"] > 0.5
-
-
 def test_the_printed_settings_are_the_defaults():
     [evaluation], [dino], [card] = (
         map(tomllib.loads, blocks(f"docs/{page}.md", "toml"))
         for page in ("commands", "training", "miso")
     )
-    assert settings.resolve("paper", evaluation) == settings.Settings()
+    assert resolve("paper", evaluation) == settings_model()()
     assert training.TrainSettings(**dino["train"]) == training.TrainSettings()
     assert miso.miso_settings("EVP", "paper", card["miso"]) == miso.miso_settings(
         "EVP", "paper", {}

@@ -6,7 +6,7 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as reference
 
-from histopick.dino import augment
+from histopick.datasets import augment
 
 TILE = (
     np.random.default_rng(0).normal([200, 120, 180], 25, (64, 64, 3)).clip(0, 255).astype(np.uint8)

@@ -11,9 +11,10 @@ from timm.layers import SwiGLU, SwiGLUPacked
 from torch import nn
 
 from histopick import InputError
+from histopick.client.scan import losses_in_dino_log
 from histopick.encoders import load
 from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.discovery import find_checkpoints, losses_in_dino_log
+from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.embedding import Embedder
 from histopick.schemas.settings import EncoderSettings
 from tests.miniatures import WIDTH, dino_checkpoint, dino_head, prefixed, shaken, timm_vit
@@ -281,7 +282,7 @@ def test_a_batch_that_does_not_fit_the_gpu_is_halved(tmp_path):
     tiles = np.random.default_rng(0).integers(256, size=(9, 224, 224, 3), dtype=np.uint8)
     expected, batches = embedder.class_tokens(tiles), []
 
-    embedder.lanes = 1  # as on a GPU
+    embedder.threads = 1  # as on a GPU
 
     def cramped(images):
         if len(images) > 2:

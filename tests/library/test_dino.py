@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from histopick import HistopickError, InputError, encoders
+from histopick.datasets.augment import solarised
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.dino import batches, training
-from histopick.dino.augment import solarised
 from histopick.dino.learner import Learner
 from histopick.dino.model import dino_loss
 from histopick.dino.schedules import scheduled

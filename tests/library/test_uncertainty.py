@@ -8,12 +8,12 @@ from scipy.stats import multivariate_normal
 from sklearn.datasets import load_digits
 
 import histopick
-from benchmarks import drifting_features, simulation
-from benchmarks.simulation import EPOCHS, against_the_truth, as_table, simulate
 from histopick.selection import regression
 from histopick.selection.noise import KnownNoise
 from histopick.selection.selecting import make_selection
 from histopick.tables.table import Column, MetricTable
+from perf import drifting_features, simulation
+from perf.simulation import EPOCHS, against_the_truth, as_table, simulate
 
 
 @pytest.mark.parametrize("known", [0, 0.02])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from histopick.client.suites import dataset_name
+from histopick.client.datasets import dataset_name
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.encoders.architecture import Architecture

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from histopick.errors import DamagedError, InputError, counted, some
+from histopick.errors import DamagedError, InputError
 from histopick.schemas.common import Named
 from histopick.schemas.teams import TokenCreate, TokenRole
+from histopick.text import counted, truncated_list
 from histopick_cli import options
 from histopick_cli.terminal import TerminalReporter, print_result
 
@@ -63,7 +64,7 @@ def collect(
     as_json: options.Json = False,
 ) -> None:
     """Delete the stored weights and tiles that no run or dataset refers to."""
-    from histopick_store.blobs import collection
+    from histopick_store import collection
 
     store = _store_with_blobs().open()
     grace = store.settings.blob_grace_seconds if grace_hours is None else grace_hours * 3600
@@ -96,7 +97,9 @@ def backup(
     result = saved._asdict() | {"snapshot": str(saved.snapshot)}
     print_result(as_json, result, f"Saved {saved.snapshot}, with {decimal(saved.bytes)} of blobs.")
     if saved.lost:
-        raise DamagedError(f"It lacks {some(saved.lost, 3)}, which the store has lost or damaged.")
+        raise DamagedError(
+            f"It lacks {truncated_list(saved.lost, 3)}, which the store has lost or damaged."
+        )
 
 
 @app.command()
@@ -121,7 +124,7 @@ def restore(
     result = added._asdict() | {"snapshot": str(added.snapshot)}
     print_result(as_json, result, f"Restored {what} from {added.snapshot}.")
     if added.lost:
-        raise DamagedError(f"Missing or damaged, and so left out: {some(added.lost, 3)}.")
+        raise DamagedError(f"Missing or damaged, and so left out: {truncated_list(added.lost, 3)}.")
 
 
 def _store_with_blobs() -> "Store":

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from histopick.errors import InputError
+from histopick.evaluation.config import evaluation_config, resolve
 from histopick.schemas.common import Named
 from histopick.schemas.datasets import DatasetInfo
-from histopick.schemas.settings import RankSettings, resolve
+from histopick.schemas.settings import RankSettings
 from histopick.schemas.teams import Sharing
 from histopick_cli import options, suite_flags
 from histopick_cli.terminal import print_fields, print_json, print_result, print_table, say
@@ -64,7 +65,7 @@ def add(
                 "Set [benchmark_slides] in a config file."
             )
         slides = _grouped(slides, group_regex)
-        tiling = resolve("paper", suite_flags.evaluation_config(config) or {}).benchmark_slides
+        tiling = resolve("paper", evaluation_config(config) or {}).benchmark_slides
         with options.connect() as client:
             for note in slides.notes:
                 client.api.reporter.note(note)

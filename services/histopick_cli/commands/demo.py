@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import histopick
 from histopick.schemas.training import TrainingRequest, TrainSettings
 from histopick_cli import options
-from histopick_cli.commands.report import write_report
-from histopick_cli.conclusion import settle
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import exit_with, print_json, say
 
@@ -62,26 +61,28 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Generate tissue-like tiles, train a tiny encoder, evaluate its checkpoints, and pick."""
+    from histopick.workflows.evaluation import settle
+
     serve = "histopick serve" if shutil.which("histopick") else f"{sys.argv[0]} serve"
     with options.connect() as client:
         client.api.reporter.note(CAVEAT)
         with tempfile.TemporaryDirectory(dir=client.api.scratch()) as folder:
             run = _trained_run(client, Path(folder))
-        selection, problems = settle(client, run)
+        selection = settle(client, run)
     selection.warnings.insert(0, CAVEAT)
-    write_report(selection, RUN, output, None, {})
+    histopick.report(selection, output)
     if as_json:
-        print_json({**dict(selection), "report": output, "problems": problems})
+        print_json({**dict(selection), "report": output})
     else:
         print_selection(selection)
         say(f"\n{CAVEAT}", "yellow")
         say(f"The report is {output}. For the dashboard, run `{serve}` and open {DASHBOARD}.")
-    exit_with(problems)
+    exit_with(selection.problems)
 
 
 def _trained_run(client: "Client", folder: Path) -> "Run":
     from histopick import synthetic
-    from histopick.client.suites import training_tiles
+    from histopick.client.datasets import training_tiles
     from histopick_cli.direct_training import train_here
 
     client.api.reporter.status("Generating tiles.")

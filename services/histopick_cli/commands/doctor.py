@@ -9,8 +9,9 @@ import typer
 from pydantic import BaseModel
 from rich.filesize import decimal
 
-from histopick.errors import HistopickError, counted, some, with_cause
+from histopick.errors import HistopickError, with_cause
 from histopick.schemas.teams import Identity
+from histopick.text import counted, truncated_list
 from histopick_cli import options
 from histopick_cli.terminal import print_json, print_table
 
@@ -84,7 +85,7 @@ def _server() -> str:
         client.flush()
         if refused := Spool(client.api).refused():
             raise HistopickError(
-                f"The server refused {some(refused)}. "
+                f"The server refused {truncated_list(refused)}. "
                 "Delete each, or take `refused-` off its name to send it again."
             )
         waiting = counted(len(client.api.jobs(state="queued")), "job")

@@ -1,21 +1,21 @@
 """`histopick evaluate`"""
 
-from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
+import histopick
 from histopick.errors import InputError
-from histopick.schemas.suites import Suite
+from histopick.text import counted
+from histopick.wording import duration
 from histopick_cli import options, suite_flags
-from histopick_cli.conclusion import conclude
-from histopick_cli.terminal import exit_with, print_result
+from histopick_cli.selection_view import show
+from histopick_cli.terminal import exit_with, print_result, print_table, say
 
 if TYPE_CHECKING:
-    from histopick.client import Client
-    from histopick.client.suites import SuiteDraft
-    from histopick.client.sweep import Sweep
+    from histopick.workflows.dry_run import Estimate
 
 
 def evaluate(
@@ -62,99 +62,34 @@ def evaluate(
     DATA is a registered dataset or a path. Only what is new is computed, and for a run that
     exists, omitted options keep their values.
     """
-    from histopick.client.suites import draft_suite
-    from histopick.client.sweep import Sweep, default_run_name
-    from histopick.encoders.discovery import find_checkpoints
-    from histopick_cli.dry_run import estimate, print_estimate
+    from histopick.evaluation.drafting import SuiteOptions
+    from histopick.workflows.dry_run import estimate
+    from histopick.workflows.evaluation import prepare
+    from histopick_cli.watch import follow
 
-    benchmarks = suite_flags.named_data(benchmark)
-    suite_options = {
-        "profile": profile,
-        "branch": branch,
-        "mpp": mpp or None,
-        "budget": budget,
-        "config": suite_flags.evaluation_config(config),
-        "rank_metrics": suite_flags.rank_metric_names(rank_metrics),
-    }
+    suite = SuiteOptions.among(locals() | suite_flags.parsed(benchmark, held_out, rank_metrics))
     if watch and (absent := [source for source in checkpoints if not Path(source).is_dir()]):
         raise InputError(f"--watch follows folders, and {absent[0]} is none.")
-    files = [] if watch and not dry_run else find_checkpoints(checkpoints)
-    name = default_run_name(checkpoints[0]) if run is None else run
-
     with options.connect() as client:
-        api = client.api
-        found = api.own_run(name)
-        existing = api.run_info(found.id) if found else None
-        current = existing.suite if existing else None
-        draft = draft_suite(
-            api,
-            current,
-            tiles=tiles,
-            benchmarks=benchmarks,
-            held_out=suite_flags.named_data(held_out),
-            options=suite_options,
-            group_regex=group_regex,
-            skip_corrupt=skip_corrupt,
-        )
-        _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
-        for description in draft.descriptions():
-            api.reporter.note(description)
-        sweep = Sweep(api, files)
         if dry_run:
-            plan = estimate(draft, sweep, existing)
-            print_result(as_json, plan, print_estimate)
-            exit_with(sweep.problems)
-        for dropped in sorted({*current.tasks()} - {*draft.suite.tasks()}) if current else ():
-            api.reporter.note(f"{dropped} leaves the suite. Its scores return if you add it again.")
+            prepared = prepare(client, checkpoints, run, suite)
+            print_result(as_json, estimate(prepared), _print_estimate)
+            exit_with(prepared.scan.problems)
         if watch:
-            _watch(client, name, draft, checkpoints, idle, as_json)
-        if (suite := draft.register()) == current and found:  # then pruned epochs lack no score
-            sweep.pruned = {c.weights for c in api.checkpoints(found.id) if c.pruned}
-        _evaluate(client, name, suite, sweep, as_json)
+            prepared = prepare(client, checkpoints, run, suite, may_be_empty=True)
+            show(follow(client, prepared, checkpoints, idle), as_json)
+        show(histopick.evaluate(checkpoints, run, **dict(suite), client=client), as_json)
 
 
-def _watch(
-    client: "Client",
-    name: str,
-    draft: "SuiteDraft",
-    folders: list[str],
-    idle: float | None,
-    as_json: bool,
-) -> NoReturn:
-    from histopick_cli.watch import watch
-
-    if draft.suite.budget:
-        raise InputError(
-            "A budget would be spent on the first epochs. With --watch, use --budget 0."
-        )
-    suite, run = draft.register(), client.run(name)
-    client.api.put_suite(run.id, suite)
-    watch(client, run, folders, idle, as_json)
-
-
-def _evaluate(client: "Client", name: str, suite: Suite, sweep: "Sweep", as_json: bool) -> None:
-    epochs = sweep.epochs()
-    if not (first := list(islice(epochs, 1))) and not sweep.pruned:
-        exit_with(sweep.problems, status=2)
-    api, run = client.api, client.run(name)
-    api.put_suite(run.id, suite)
-    if not sweep.record(run.id, chain(first, epochs)) and not sweep.pruned:
-        exit_with(sweep.problems, status=2)
-
-    conclude(client, run, sweep.problems, as_json)
-
-
-def _require_a_benchmark(draft: "SuiteDraft", *, lenient: bool) -> None:
-    """One model needs no choosing, and an existing run may have reported scores."""
-    from histopick.evaluation.planning import has_a_voting_benchmark
-
-    suite = draft.suite
-    if not suite.benchmarks and not (lenient and (suite.tiles or suite.held_out)):
-        lack = "no benchmark (give --benchmark NAME=DATA)"
-    elif suite.mpp and not lenient and not has_a_voting_benchmark(suite, draft.manifests()):
-        lack = f"no benchmark at {suite.mpp[0]:g} µm/px (add one, or leave out --mpp)"
-    else:
-        if suite.tiles is None and not lenient:
-            draft.api.reporter.note("The paper's picks need rank metrics too: give --tiles DATA.")
+def _print_estimate(plan: "Estimate") -> None:
+    if not plan.jobs:
+        say("Nothing to compute.")
         return
-    raise InputError(f"Nothing could be picked: there is {lack}.")
+    print_table(
+        ["epoch", "file", "evaluations", "forward passes"],
+        ((j.epoch, j.file, ", ".join(j.evaluations), f"{j.forward_passes:,}") for j in plan.jobs),
+    )
+    say(
+        f"\n{counted(len(plan.jobs), 'job')}, about {decimal(plan.disk_bytes)} of disk, and about "
+        f"{duration(plan.seconds)} with one worker on this machine."
+    )

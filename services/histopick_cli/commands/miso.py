@@ -6,6 +6,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from histopick.errors import HistopickError
+from histopick.evaluation.config import command_table
 from histopick.schemas.common import from_reply
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import (
@@ -115,7 +116,7 @@ def run(
 
 
 def _overrides(config: Path | None, seed: int | None) -> dict[str, Any]:
-    return suite_flags.own_table(config, "miso") | ({} if seed is None else {"seed": seed})
+    return command_table(config, "miso") | ({} if seed is None else {"seed": seed})
 
 
 def _print_card(card: ReportCard) -> None:

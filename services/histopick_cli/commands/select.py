@@ -1,18 +1,14 @@
 """`histopick select`"""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from histopick.errors import InputError, NotFoundError
+import histopick
 from histopick.schemas.selections import TableOptions
 from histopick_cli import options
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import print_result
-
-if TYPE_CHECKING:
-    from histopick.client import Client, Run
 
 
 def select(
@@ -28,30 +24,12 @@ def select(
     as_json: options.Json = False,
 ) -> None:
     """Say which checkpoint to use, from a run's scores, or from a table that you already have."""
-    roles = dict(TableOptions.among(locals()))
-    if path := table_path(source):
-        from histopick.selection import select
+    from histopick.workflows.selection import is_a_table, run_named
 
-        selection = select(path, smooth, **roles)
+    roles = dict(TableOptions.among(locals()))
+    if is_a_table(source):
+        selection = histopick.select(source, smooth, **roles)
     else:
         with options.connect() as client:
             selection = run_named(client, source).select(smooth, **roles)
     print_result(as_json, selection, print_selection)
-
-
-def table_path(source: str) -> Path | None:
-    """None for a run. A folder often has its run's name, so only a file wins over that."""
-    path = Path(source)
-    looks_like_a_path = source.count("/") > 1 or source.startswith((".", "/"))
-    if looks_like_a_path and path.is_dir():
-        raise InputError(
-            f"{source} is a folder. To pick among checkpoints, use `histopick evaluate`."
-        )
-    return path if looks_like_a_path or (path.exists() and not path.is_dir()) else None
-
-
-def run_named(client: "Client", source: str) -> "Run":
-    try:
-        return client.run(source, create=False)
-    except NotFoundError as error:
-        raise NotFoundError(f"{source} is no file. {error}") from None

@@ -86,8 +86,8 @@ def worker(
     ] = None,
 ) -> None:
     """Run jobs of a shared platform, one at a time."""
+    from histopick.environment import has_gpu
     from histopick_store.logs import log_as_json
-    from histopick_store.pools import has_gpu
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
     from histopick_worker.pooled import work

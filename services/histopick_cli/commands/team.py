@@ -20,7 +20,7 @@ def create(
     """Make a token. It is shown only this once."""
     body = TokenCreate.checked({"role": role, "name": name})
     with options.connect() as client:
-        reply = client.api.http.send("POST", "/tokens", body, patient=False)
+        reply = client.api.http.send("POST", "/tokens", body, retry=False)
     made = NewToken.model_validate_json(reply.content)
     print_result(as_json, made, made.token)
 

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from histopick.errors import InputError, some
+from histopick.errors import InputError
+from histopick.evaluation.config import command_table
 from histopick.schemas.common import Named
 from histopick.schemas.slides import COORDINATES, THUMBNAIL, TileSettings
+from histopick.text import truncated_list
 from histopick_cli import options, suite_flags
 from histopick_cli.terminal import exit_with, print_json, print_table, say
 
@@ -37,9 +39,12 @@ def tile(
 
     Named.checked({"name": dataset}, "--dataset")
     flags = {"mpp": mpp or None, "slide_mpp": slide_mpp, "per_slide": per_slide, "seed": seed}
-    given = suite_flags.own_table(config, "tile")
+    given = command_table(config, "tile")
     if unknown := given.keys() - flags:
-        raise InputError(f"{config}: [tile] has no {some(sorted(unknown))}, only {some(flags)}.")
+        raise InputError(
+            f"{config}: [tile] has no {truncated_list(sorted(unknown))}, "
+            f"only {truncated_list(flags)}."
+        )
     given |= {name: value for name, value in flags.items() if value is not None}
     if "mpp" not in given:
         raise InputError("Say which µm/px the tiles should have, such as --mpp 0.5 for 20×.")

@@ -1,17 +1,19 @@
 """`histopick train`"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from histopick.errors import HistopickError
+from histopick.evaluation.config import command_table
 from histopick.schemas.training import ModelName, TrainingInfo, TrainingRequest, TrainSettings
 from histopick_cli import options, suite_flags
-from histopick_cli.conclusion import conclude
+from histopick_cli.selection_view import show
 from histopick_cli.terminal import print_result
 
 if TYPE_CHECKING:
     from histopick.client import Client
+    from histopick.evaluation.drafting import SuiteOptions
 
 
 def train(
@@ -41,21 +43,14 @@ def train(
 
     For several GPUs: torchrun --nproc-per-node N --no-python -- histopick train ...
     """
-    table = suite_flags.own_table(config, "train") | ({"model": model} if model else {})
+    from histopick.evaluation.drafting import SuiteOptions
+    from histopick.workflows.evaluation import settle
+
+    table = command_table(config, "train") | ({"model": model} if model else {})
     settings = TrainSettings.checked(table, f"{config}, [train]")
-    suite = {
-        "tiles": rank_tiles,
-        "benchmarks": suite_flags.named_data(benchmark),
-        "held_out": suite_flags.named_data(held_out),
-        "options": {
-            "profile": profile,
-            "branch": branch,
-            "config": suite_flags.evaluation_config(config),
-            "rank_metrics": suite_flags.rank_metric_names(rank_metrics),
-        },
-        "group_regex": group_regex,
-        "skip_corrupt": skip_corrupt,
-    }
+    suite = SuiteOptions.among(
+        locals() | suite_flags.parsed(benchmark, held_out, rank_metrics) | {"tiles": rank_tiles}
+    )
     with options.connect() as client:
         problems = []
         if queue:
@@ -82,7 +77,7 @@ def train(
                     problems.append(str(error))  # the epochs before it may still serve
             if not is_first:
                 return
-        conclude(client, client.run(run), problems, as_json)
+        show(settle(client, client.run(run), problems), as_json)
 
 
 def _register(
@@ -90,18 +85,19 @@ def _register(
     name: str,
     tiles: str,
     settings: TrainSettings,
-    suite: dict[str, Any],
+    suite: "SuiteOptions",
     *,
     queue: bool,
 ) -> TrainingInfo:
-    from histopick.client.suites import draft_suite, training_tiles
+    from histopick.client.datasets import training_tiles
+    from histopick.client.suites import draft_suite
 
     api, found = client.api, client.api.own_run(name)
     current = api.run_info(found.id).suite if found else None
-    draft = draft_suite(api, current, **suite)  # refuses bad benchmarks before the long packing
+    draft = draft_suite(api, current, suite)  # refuses bad benchmarks before the long packing
     for description in draft.descriptions():
         api.reporter.note(description)
-    dataset = training_tiles(api, tiles, suite["skip_corrupt"])
+    dataset = training_tiles(api, tiles, suite.skip_corrupt)
     draft.suite.tiles = draft.suite.tiles or dataset.full_name
     draft.suite.mpp = [dataset.manifest.mpp] if dataset.manifest.mpp else draft.suite.mpp
     registered, run = draft.register(), client.run(name)

@@ -7,10 +7,11 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import ColumnElement, select
 
-from histopick.errors import ConflictError, InputError, NotFoundError, some
+from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.schemas.common import Name, Page
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Manifest
 from histopick.schemas.teams import Sharing
+from histopick.text import truncated_list
 from histopick_registry.sending import blob_response, read_index
 from histopick_store.access import Scope
 from histopick_store.blobs.catalogue import require
@@ -74,7 +75,7 @@ def delete_dataset(caller: Authenticated, dataset_id: RowId) -> None:
         _require_unused_by_others(scope, dataset)
         if runs := scope.db.scalars(select(Run.name).where(_uses(dataset))).all():
             raise ConflictError(
-                f"The dataset {dataset.name} is used by {some(runs)}. "
+                f"The dataset {dataset.name} is used by {truncated_list(runs)}. "
                 "Change their suites or delete those runs first."
             )
         scope.db.delete(dataset)

@@ -2,10 +2,10 @@
 
 from fastapi import Response
 
-from histopick.errors import some
 from histopick.schemas.runs import ImportReport, MetricImport
 from histopick.schemas.selections import Columns
 from histopick.tables.writing import to_csv
+from histopick.text import truncated_list
 from histopick_store.models import Run
 from histopick_store.recording import record_table
 from histopick_store.results import run_table
@@ -37,7 +37,7 @@ def import_metrics(caller: Authenticated, run_id: RowId, body: MetricImport) -> 
     with caller.transaction() as scope:
         run = scope.to_change(Run, run_id)
         recorded, warnings = record_table(scope.db, run, body)
-        scope.record(f"imported {some(body.columns)} into run {run.name}")
+        scope.record(f"imported {truncated_list(body.columns)} into run {run.name}")
         roles = run_table(scope.db, run).roles()
     columns = {name: roles.get(name, "ignored") for name in body.columns}
     return ImportReport(checkpoints=recorded, columns=columns, warnings=warnings)

@@ -8,9 +8,9 @@ from histopick.errors import NotFoundError
 from histopick.schemas.common import Page
 from histopick.schemas.runs import AliasInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
-from histopick_store import selections
+from histopick_store import pruning
 from histopick_store.aliases import current_aliases
-from histopick_store.blobs.collection import discard
+from histopick_store.collection import discard
 from histopick_store.models import Alias, Run
 from histopick_store.web.paging import Paging
 from histopick_store.web.routing import Authenticated, RowId, closed_router
@@ -40,14 +40,14 @@ def get_alias(caller: Authenticated, run_id: RowId, pick: AliasName) -> AliasInf
 def get_prunable(caller: Authenticated, run_id: RowId) -> Prunable:
     """The epochs whose weights nothing needs."""
     with caller.transaction() as scope:
-        return selections.prunable(scope.db, scope.get(Run, run_id))
+        return pruning.prunable(scope.db, scope.get(Run, run_id))
 
 
 @router.post("/runs/{run_id}/prune", status_code=204)
 def prune_run(caller: Authenticated, run_id: RowId, body: Prune) -> None:
     """Free the weights of those epochs, unless one is needed by now. Their scores stay."""
     with caller.transaction() as scope:
-        digests = selections.prune(scope.db, run := scope.to_change(Run, run_id), body.epochs)
+        digests = pruning.prune(scope.db, run := scope.to_change(Run, run_id), body.epochs)
         scope.record(f"pruned {len(digests)} checkpoints of run {run.name}")
     discard(caller.store, caller.team_id, digests)
 

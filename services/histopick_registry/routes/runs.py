@@ -11,7 +11,7 @@ from histopick.schemas.common import Label, Name, Page
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick.schemas.runs import Rewind, RunCreate, RunInfo, RunOrder, RunSummary
 from histopick.schemas.selections import AliasName
-from histopick.schemas.suites import Evaluation, Protocol, Suite
+from histopick.schemas.suites import Evaluation, EvaluationSpec, Suite
 from histopick.schemas.teams import Sharing
 from histopick_registry.suites import apply_suite
 from histopick_store.access import Scope
@@ -105,9 +105,13 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
     totals = select(Checkpoint.run_id, func.count(), func.max(Checkpoint.epoch))
     totals = totals.where(Checkpoint.run_id.in_(ids)).group_by(Checkpoint.run_id)
     by_run = {run_id: (count, last) for run_id, count, last in db.execute(totals)}
-    active = select(Job.run_id, Job.decisive, func.count()).group_by(Job.run_id, Job.decisive)
+    active = select(Job.run_id, Job.affects_pick, func.count()).group_by(
+        Job.run_id, Job.affects_pick
+    )
     active = active.where(Job.run_id.in_(ids), Job.state.in_(ACTIVE_STATES))
-    jobs = Counter({(run_id, decisive): count for run_id, decisive, count in db.execute(active)})
+    jobs = Counter(
+        {(run_id, affects_pick): count for run_id, affects_pick, count in db.execute(active)}
+    )
     picks: dict[int, dict[AliasName, int | None]] = defaultdict(dict)
     for alias in aliases_of(db, ids):
         picks[alias.run_id][alias.name] = alias.epoch
@@ -144,7 +148,8 @@ def _info(scope: Scope, run: Run) -> RunInfo:
             Evaluation(
                 name=evaluation.name,
                 dataset=evaluation.dataset.name,
-                protocol=Protocol.model_validate(evaluation.protocol.spec),
+                protocol=EvaluationSpec.model_validate(evaluation.protocol.spec),
+                scoring=evaluation.scoring,
                 votes=evaluation.votes,
                 work=evaluation.work,
             )

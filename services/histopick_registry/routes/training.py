@@ -4,11 +4,12 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import exists, select
 
-from histopick.errors import ConflictError, InputError, NotFoundError, some
+from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.files import digest_of
 from histopick.schemas.datasets import TILE_SIZE, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick.schemas.training import TrainingInfo, TrainingRequest, TrainingUpdate, TrainSettings
+from histopick.text import truncated_list
 from histopick_registry.sending import blob_response
 from histopick_store import ledger
 from histopick_store.access import Scope
@@ -98,7 +99,7 @@ def _require_fitting_past(
             changes.append(f"the tiles were {training.dataset.name}")
         if changes:
             raise ConflictError(
-                f"Run {run.name} began under other settings ({some(changes)}). "
+                f"Run {run.name} began under other settings ({truncated_list(changes)}). "
                 "Resume it with those, or give this run another name."
             )
     elif scope.db.scalar(select(exists().where(Checkpoint.run_id == run.id))):

@@ -8,18 +8,18 @@ from histopick.arrays import Array
 from histopick.benchmarks.attention_head import fit_attention_head
 from histopick.benchmarks.classifier import decisions, score_decisions
 from histopick.datasets.splits import Partition, repeated_splits
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import AttentionSettings
 from histopick.scores.classification import METRICS
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Predictions
 
 
 def evaluate(task: Task, settings: AttentionSettings) -> Outcome:
     shards = task.dataset.manifest.shards_for(settings.tiles)
     bags = [_bag(task, shard, settings.tiles_per_image) for shard in shards]
-    return attention_probe(bags, task.dataset.index.first(settings.tiles), settings, task.seed)
+    return attention_probe(bags, task.index(settings.tiles), settings, task.seed)
 
 
 def attention_probe(

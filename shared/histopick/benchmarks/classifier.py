@@ -8,9 +8,9 @@ from sklearn.metrics import confusion_matrix
 
 from histopick.arrays import Array
 from histopick.datasets.splits import Partition
-from histopick.evaluation.outcome import Outcome
 from histopick.schemas.datasets import Index
 from histopick.scores import classification
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Metric, Predictions, score
 
 

@@ -6,18 +6,18 @@ from histopick.arrays import Array
 from histopick.benchmarks.classifier import decisions, score_decisions
 from histopick.benchmarks.linear_head import fit_linear_head
 from histopick.datasets.splits import Partition, repeated_splits
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LinearSettings
 from histopick.scores import classification
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Predictions, mean_of
 
 METRICS = classification.METRICS | {"knn_accuracy": mean_of("knn_correct")}
 
 
 def evaluate(task: Task, settings: LinearSettings) -> Outcome:
-    index = task.dataset.index.first(settings.tiles)
+    index = task.index(settings.tiles)
     return linear_probe(task.class_tokens(settings.tiles), index, settings, task.seed)
 
 

@@ -11,11 +11,11 @@ from sklearn.preprocessing import StandardScaler
 from histopick.arrays import Array
 from histopick.benchmarks.classifier import decisions, score_decisions
 from histopick.datasets.splits import Partition, repeated_splits
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LogisticSettings
 from histopick.scores import classification
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Metric, Predictions
 
 METRICS: dict[str, Metric] = {"auc": classification.mean_auc} | classification.METRICS
@@ -34,7 +34,7 @@ class Model:
 
 
 def evaluate(task: Task, settings: LogisticSettings) -> Outcome:
-    index = task.dataset.index.first(settings.tiles)
+    index = task.index(settings.tiles)
     return logistic_probe(task.class_tokens(settings.tiles), index, settings, task.seed)
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.benchmarks.attention_head import Bags, fit_attention_head
 from histopick.datasets.splits import Partition, slide_splits
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import SlideSettings
 from histopick.scores.classification import mean_auc
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Predictions, score
 from histopick.slides.pictures import heat_map
 from histopick.slides.places import places_from_csv

@@ -1,13 +1,19 @@
 """`RUN@PICK`, `RUN@final` and `RUN@EPOCH`, which stand for stored weights."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from histopick.client.api import Api
-from histopick.encoders.discovery import CheckpointFile
+from histopick.encoders.discovery import Resolver
+from histopick.encoders.files import CheckpointFile
 from histopick.errors import NotFoundError
 from histopick.schemas.runs import AliasInfo, CheckpointInfo
 from histopick.schemas.suites import Suite
+
+
+def resolver(api: Api) -> Resolver:
+    return partial(stored_checkpoint, api)
 
 
 def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
@@ -38,7 +44,8 @@ def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
 
 def _as_evaluated(file: Path, weights: str, suite: Suite) -> Path:
     """Only the branch that the run scored, with the run's pixel statistics and pooling."""
-    from histopick.encoders.checkpoint import Checkpoint, cached_checkpoint, read_checkpoint
+    from histopick.encoders.cache import cached_checkpoint
+    from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 
     def scored() -> Checkpoint:
         branch = read_checkpoint(file, mapped=True).branch(suite.branch)

@@ -11,11 +11,12 @@ from pydantic import BaseModel
 
 from histopick.client.connection import Connection
 from histopick.client.transfers import Transfers
-from histopick.errors import ConflictError, NotFoundError, UnavailableError, some
+from histopick.errors import ConflictError, NotFoundError, UnavailableError
 from histopick.files import scratch_folder
 from histopick.memo import Memo
 from histopick.reporting import Reporter
-from histopick.schemas.common import Named
+from histopick.schemas.common import Named, from_reply
+from histopick.schemas.comparisons import Comparison
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo, RunSummary
@@ -23,6 +24,7 @@ from histopick.schemas.selections import Selection, SelectionRequest
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Identity
 from histopick.schemas.training import TrainingInfo, TrainingRequest
+from histopick.text import truncated_list
 
 M = TypeVar("M", bound=BaseModel)
 Shared = TypeVar("Shared", DatasetInfo, RunSummary)
@@ -87,7 +89,7 @@ class Api:
         if not (found := self.runs(name)) and name:
             # A run that was named for its folder has a suffix that nobody could guess.
             alike = islice(self.http.pages(RunSummary, "/runs", search=name), 5)
-            if names := some(run.name for run in alike):
+            if names := truncated_list(run.name for run in alike):
                 raise NotFoundError(f"There is no run named {name}. Did you mean {names}?")
         return _the_one(found, "run", team, name)
 
@@ -116,6 +118,14 @@ class Api:
     def select(self, request: SelectionRequest) -> Selection:
         return self.http.fetch(Selection, "POST", "/selections", request)
 
+    def comparison(self, runs: list[int]) -> Comparison:
+        return from_reply(
+            Comparison, self.http.send("GET", "/comparison", params={"run": runs}).json()
+        )
+
+    def checkpoint(self, run: int, epoch: int) -> CheckpointInfo:
+        return self.http.fetch(CheckpointInfo, "GET", f"/runs/{run}/checkpoints/{epoch}")
+
     def datasets(self, name: str | None = None) -> list[DatasetInfo]:
         return list(self.http.pages(DatasetInfo, "/datasets", name=name))
 
@@ -135,13 +145,13 @@ class Api:
 
     def wait_for(self, job: JobInfo, show: Callable[[float], None]) -> JobInfo:
         """The job once it has ended. `show` gets its progress meanwhile."""
-        pauses = self.pauses()
+        polling = self.poll()
         while (job := self.job(job.id)).state in ACTIVE_STATES:
             show(job.progress)
-            next(pauses)
+            next(polling)
         return job
 
-    def pauses(self) -> Iterator[float]:
+    def poll(self) -> Iterator[float]:
         """Each step sleeps a little longer, and gives the seconds since the first."""
         started = time.monotonic()
         while True:
@@ -161,6 +171,7 @@ def _the_one(found: list[Shared], kind: str, team: str, name: str) -> Shared:
         raise NotFoundError(f"There is no {kind} named {name}. See `histopick {kind} list`.")
     if len(chosen) > 1:
         raise ConflictError(
-            f"Several teams share such a {kind}: {some(f'{x.team}/{name}' for x in chosen)}."
+            f"Several teams share such a {kind}: "
+            f"{truncated_list(f'{x.team}/{name}' for x in chosen)}."
         )
     return chosen[0]

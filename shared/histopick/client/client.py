@@ -3,18 +3,29 @@
 from contextlib import suppress
 from typing import Any, Self
 
+from histopick.client.aliases import stored_checkpoint
 from histopick.client.api import Api
 from histopick.client.connection import Connection
 from histopick.client.run import Run
 from histopick.client.spool import Spool
+from histopick.encoders.files import CheckpointFile
 from histopick.environment import Environment
-from histopick.errors import ConflictError
+from histopick.errors import ConflictError, InputError
 from histopick.reporting import Reporter
 from histopick.schemas.runs import RunCreate, RunSummary
 
 
 class Client:
-    """Talks to `url` or `HISTOPICK_URL`. With neither, it embeds a server in this process."""
+    """A connection to a lab's server or, with none, to one that it embeds in this process.
+
+        >>> with histopick.Client() as other:
+        ...     other.run("luad").name
+        'luad'
+
+    Args:
+        url: By default, `HISTOPICK_URL`.
+        token: By default, `HISTOPICK_TOKEN`.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         given: dict[str, Any] = {"url": url, "token": token}
@@ -25,8 +36,15 @@ class Client:
     def run(self, name: str, *, create: bool = True) -> Run:
         """Your team's run of that name, which is made if it is new.
 
-        `TEAM/NAME`, or a name with `create=False`, also finds another team's lab-wide run.
+            >>> client.run("luad", create=False).name
+            'luad'
+
+        Args:
+            name: Or `TEAM/NAME`, for another team's lab-wide run.
+            create: If false, it is never made, and may be another team's.
         """
+        if not isinstance(name, str):
+            raise InputError(f"A run's name must be text, not {type(name).__name__}.")
 
         def find() -> RunSummary:
             if create and "/" not in name and self.api.own_run(name) is None:
@@ -39,10 +57,17 @@ class Client:
         return Run(self.api, self._spool, found.id, found.name, may_log)
 
     def flush(self) -> None:
-        """Return when the server has every logged epoch. Raises if it is down or refused one."""
+        """Return when the server has every logged epoch. Raises if it is down or refused one.
+
+        >>> client.flush()
+        """
         self._spool.flush()
 
     def close(self) -> None:
+        """Send what is still logged, and stop an embedded server. A `with` block does it too.
+
+        >>> histopick.Client().close()
+        """
         self._spool.close()
         self.api.http.close()
 
@@ -51,3 +76,9 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def in_default_registry(run: str, which: str) -> CheckpointFile:
+    """What `RUN@which` stands for, where there is no client at hand."""
+    with Client() as client:
+        return stored_checkpoint(client.api, run, which)

@@ -1,6 +1,5 @@
 """HTTP to the API: time-outs, retries, and problem documents turned back into errors."""
 
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import httpx2
 from pydantic import BaseModel
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from histopick import errors
 from histopick.environment import Environment
@@ -81,10 +81,10 @@ class Connection:
         path: str,
         body: BaseModel | None = None,
         *,
-        patient: bool = True,
+        retry: bool = True,
         **options: Any,
     ) -> httpx2.Response:
-        """`patient` repeats the request through an outage, so repeating it must be harmless."""
+        """`retry` repeats the request through an outage, so repeating it must be harmless."""
         if body is not None:
             options["json"] = body.model_dump(mode="json")
 
@@ -93,7 +93,7 @@ class Connection:
                 response.read()
                 return response
 
-        return self.patiently(once) if patient else once()
+        return self.retrying(once) if retry else once()
 
     def fetch(self, model: type[M], method: str, path: str, body: BaseModel | None = None) -> M:
         return from_reply(model, self.send(method, path, body).json())
@@ -120,20 +120,21 @@ class Connection:
                 "Check HISTOPICK_URL, and that the server is running."
             ) from None
 
-    def patiently(self, attempt: Callable[[], T]) -> T:
-        failing_since, pause = None, PAUSE_SECONDS[0]
-        while True:
-            try:
-                return attempt()
-            except UnavailableError:
-                failing_since = failing_since or time.monotonic()
-                patience = self._retry_seconds
-                if not self._has_answered:
-                    patience = min(patience, FIRST_CONTACT_SECONDS)
-                if time.monotonic() + pause - failing_since > patience or self._http.is_closed:
-                    raise
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, PAUSE_SECONDS[1])
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        failures: list[float] = []  # from the first, since an upload may have run long before it
+
+        def is_too_late(state: RetryCallState) -> bool:
+            failures.append(time.monotonic())
+            patience = self._retry_seconds
+            if not self._has_answered:
+                patience = min(patience, FIRST_CONTACT_SECONDS)
+            return (
+                failures[-1] + state.upcoming_sleep - failures[0] > patience or self._http.is_closed
+            )
+
+        wait = wait_random_exponential(PAUSE_SECONDS[0], PAUSE_SECONDS[1], min=PAUSE_SECONDS[0])
+        outage = retry_if_exception_type(UnavailableError)
+        return Retrying(stop=is_too_late, wait=wait, retry=outage, reraise=True)(attempt)
 
 
 def _error(response: httpx2.Response) -> HistopickError:

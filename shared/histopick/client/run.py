@@ -3,15 +3,12 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from histopick.client.aliases import stored_checkpoint
 from histopick.client.api import Api
-from histopick.client.epochs import LoggedEpoch, send_epoch
+from histopick.client.epochs import LoggedEpoch, logged_file, send_epoch
 from histopick.client.spool import Spool
-from histopick.encoders.discovery import find_one_checkpoint
-from histopick.environment import check_limit
 from histopick.errors import ForbiddenError, InputError
 from histopick.schemas.common import MAX_VALUE
 from histopick.schemas.selections import (
@@ -19,16 +16,21 @@ from histopick.schemas.selections import (
     ColumnNames,
     Columns,
     Role,
-    Selection,
     SelectionRequest,
     TableOptions,
 )
+from histopick.views import Selection
 
 if TYPE_CHECKING:
-    from histopick.client.suites import Data
+    from torch import nn
+
+    from histopick.evaluation.config import Config
+    from histopick.evaluation.drafting import Data
 
 
 class Run:
+    """One training run, from `Client.run`."""
+
     def __init__(self, api: Api, spool: Spool, run_id: int, name: str, may_log: bool) -> None:
         self.id = run_id
         self.name = name
@@ -48,40 +50,29 @@ class Run:
         rank_metrics: Iterable[str] | None = None,
         mpp: float | Iterable[float] | None = None,
         budget: int | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: "Config | None" = None,
         group_regex: str | None = None,
         skip_corrupt: bool = False,
     ) -> None:
         """Say what every checkpoint is evaluated on. Whatever is omitted stays as it is.
 
-        Data is a registered dataset's name or a path. A benchmark's key is `NAME` or `NAME:METHOD`.
+            >>> run.set_suite("tiles", {"crc": "tiles"}, profile="quick", rank_metrics=["rankme"])
+
+        `tiles`, `benchmarks`, `held_out`, `profile`, `branch`, `rank_metrics`, `mpp`, `budget`,
+        `config`, `group_regex` and `skip_corrupt` are the options of `histopick.evaluate`.
         """
         from histopick.client.suites import draft_suite  # brings the image libraries
+        from histopick.evaluation.drafting import SuiteOptions
 
-        options = {
-            "profile": profile,
-            "branch": branch,
-            "rank_metrics": rank_metrics,
-            "budget": budget,
-            "config": config,
-            "mpp": [mpp] if isinstance(mpp, int | float) else mpp,
-        }
         draft = draft_suite(
-            self._api,
-            self._api.run_info(self.id).suite,
-            tiles=tiles,
-            benchmarks=benchmarks,
-            held_out=held_out,
-            options=options,
-            group_regex=group_regex,
-            skip_corrupt=skip_corrupt,
+            self._api, self._api.run_info(self.id).suite, SuiteOptions.among(locals())
         )
         for warning in self._api.put_suite(self.id, draft.register()).warnings:
             self._api.reporter.note(warning)
 
     def log_checkpoint(
         self,
-        path: str | os.PathLike[str] | None = None,
+        path: "str | os.PathLike[str] | nn.Module | Mapping[str, Any] | None" = None,
         epoch: int | None = None,
         *,
         loss: SupportsFloat | None = None,
@@ -90,42 +81,60 @@ class Run:
         roles: Mapping[str, Role] | None = None,
         replace: bool = False,
     ) -> None:
-        """Record an epoch. With a file, the run's suite is queued for it.
+        """Record a checkpoint. If it has weights, the run's suite is queued for them.
 
-        The epoch defaults to the one in the file or its name. A value that is not finite is
-        recorded as missing. With a shared server, this only copies the file; see `Client.flush`.
+            >>> model = histopick.encoders.create("vit_tiny")
+            >>> run.log_checkpoint(model, step=500, loss=4.2)
+
+        With a shared server, this only copies the weights; see `Client.flush`.
+
+        Args:
+            path: A file, a vision transformer's module, or a state dict.
+            epoch: By default, the one that the checkpoint stores or that its name holds.
+            loss: The training loss. Here and in `metrics`, what is not finite is missing.
+            step: With no epoch beyond 0, here or in the checkpoint, a new run goes by step.
+            metrics: Scores of your own, by name.
+            roles: The role of any of those whose name does not give it.
+            replace: Accept other weights for a known checkpoint, and drop its old scores.
         """
         if not self._may_log:
             raise ForbiddenError(f"Your token may only read run {self.name}.")
-        if path is None and epoch is None:
-            raise InputError("log_checkpoint needs an epoch.")
-        file = (
-            None
-            if path is None
-            else find_one_checkpoint(path, partial(stored_checkpoint, self._api))
-        )
+        if not isinstance(metrics, Mapping | None):
+            raise InputError(
+                f"metrics must map names to numbers, not be a {type(metrics).__name__}."
+            )
         update = {
-            "file": file and file.label,
             "step": step,
-            "loss": _finite(loss),
-            "metrics": {name: _finite(value) for name, value in (metrics or {}).items()},
+            "loss": _finite("loss", loss),
+            "metrics": {name: _finite(name, value) for name, value in (metrics or {}).items()},
             "roles": roles or {},
             "replace": replace,
         }
-        in_name = file and file.epoch_in_name()
-        logged = LoggedEpoch.checked(
-            {"run": self.id, "epoch": epoch, "epoch_in_name": in_name, "update": update}
-        )
-        if file:
-            check_limit("max_checkpoint_bytes", file.path.stat().st_size, file.path)
-        if self._api.http.embedded:
-            send_epoch(self._api, logged, file.path if file else None)
-        else:
-            self._spool.add(logged, file.path if file else None)
+        with logged_file(self._api, path, by_step=epoch is None and step is not None) as (
+            file,
+            label,
+            stated,
+        ):
+            entry = {"run": self.id, "epoch": epoch, "epoch_in_name": stated}
+            logged = LoggedEpoch.checked(entry | {"update": update | {"file": label}})
+            if label is None and epoch is None and step is None and stated is None:
+                raise InputError("log_checkpoint needs an epoch or a step.")
+            if self._api.http.embedded:
+                send_epoch(self._api, logged, file)
+            else:
+                self._spool.add(logged, file)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Return when no job of the run is queued or running. Raises `TimeoutError` otherwise."""
-        pauses = self._api.pauses()
+        """Return when no job of the run is queued or running.
+
+            >>> run.wait(timeout=600)
+
+        Args:
+            timeout: The seconds after which to raise `TimeoutError`.
+        """
+        if not isinstance(timeout, Real | None):
+            raise InputError(f"The timeout must be a number of seconds, and is {timeout!r}.")
+        polling = self._api.poll()
         self._spool.flush()
         if self._api.http.embedded:  # starts its worker on what an earlier process left
             self._api.reconcile(self.id)
@@ -134,7 +143,7 @@ class Run:
             return
         with self._api.reporter.task("Evaluating", state.work_left) as progress:
             while not state.finished:
-                if next(pauses) > (math.inf if timeout is None else timeout):
+                if next(polling) > (math.inf if timeout is None else timeout):
                     raise TimeoutError(f"Run {self.name} still has jobs after {timeout} s.")
                 state = self._api.progress(self.id)
                 progress.total = max(progress.total, state.work_left)
@@ -153,20 +162,35 @@ class Run:
         lower: ColumnNames = (),
         axis: Axis | None = None,
     ) -> Selection:
-        """As `histopick.select`, on the scores so far and without waiting. See `provisional`."""
+        """Select from the scores so far, without waiting. See the result's `provisional`.
+
+            >>> run.select(ignore="rankme").recommended.epoch
+            500
+
+        `smooth`, `classification`, `segmentation`, `other`, `rank`, `ignore`, `lower` and `axis`
+        are the options of `histopick.select`.
+        """
         self._spool.flush()
         options = TableOptions.among(locals())
-        return self._api.select(SelectionRequest(run=self.id, smooth=smooth, **dict(options)))
+        request = SelectionRequest.checked({"run": self.id, "smooth": smooth, **dict(options)})
+        return Selection.of(self._api.select(request))
 
     def metrics(self) -> Columns:
-        """`epoch` and a column per metric, with None where a value is missing."""
+        """`epoch` and a column per metric, with None where a value is missing.
+
+        >>> run.metrics()["loss"]
+        [4.2]
+        """
         self._spool.flush()
         columns: Columns = self._api.http.send("GET", f"{self._path}/metrics").json()
         return columns
 
 
-def _finite(value: SupportsFloat | None) -> float | None:
+def _finite(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    number = float(value.item() if hasattr(value, "item") else value)  # or a live loss would warn
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)  # a live loss would warn
+    except (RuntimeError, TypeError, ValueError):
+        raise InputError(f"{name} must be one number, not this {type(value).__name__}.") from None
     return number if abs(number) <= MAX_VALUE else None

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from histopick.client.api import Api
 from histopick.client.slides import SAMPLE_SHARD_TILES, Tiler
 from histopick.datasets.listing import Item, index_of
-from histopick.errors import InputError, counted, some
+from histopick.errors import InputError
 from histopick.files import digest_of, fingerprint
 from histopick.schemas.datasets import DatasetKind, Manifest, Shard, TiledSlide
 from histopick.schemas.settings import TilingSettings
@@ -18,6 +18,7 @@ from histopick.schemas.slides import TileSettings
 from histopick.slides.labelled import LabelledSlide, SlideSet
 from histopick.slides.slide import open_slide
 from histopick.slides.tiling import survey
+from histopick.text import counted, truncated_list
 
 # The µm/px of a view's tiles, and of the level that they are shrunk from.
 VIEWS: dict[str, tuple[list[float], float | None]] = {
@@ -56,7 +57,7 @@ class SlidePacker:
                     )
                 progress.advance(1)
         if problems:
-            raise InputError(some(problems, 20, "\n"))
+            raise InputError(truncated_list(problems, 20, "\n"))
         return counts
 
     def items(self) -> list[Item]:
@@ -74,7 +75,10 @@ class SlidePacker:
         classes = sorted({str(item.label) for item in self.items()})
         tiles = sum(sum(counts.values()) for counts in self.counts.values())
         facts = f"{counted(len(self.counts), 'slide')}, {counted(tiles, 'tile')}"
-        return f"{self.found.source.name}: {facts}, {len(classes)} classes ({some(classes, 10)})."
+        return (
+            f"{self.found.source.name}: {facts}, "
+            f"{len(classes)} classes ({truncated_list(classes, 10)})."
+        )
 
     def pack(self) -> Manifest:
         tiler, wanted = Tiler(self.api), {}
@@ -85,7 +89,7 @@ class SlidePacker:
             wanted[name] = slide.path, settings
         tiled = tiler.tile(wanted)
         if tiler.problems:
-            raise InputError(some(tiler.problems, 20, "\n"))
+            raise InputError(truncated_list(tiler.problems, 20, "\n"))
         if self.kind == "slides":
             shards, items = (
                 [shard for slide in tiled for shard in slide.result.shards],

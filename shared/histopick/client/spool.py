@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from histopick.client.api import Api
 from histopick.client.epochs import LoggedEpoch, send_epoch
-from histopick.encoders.discovery import CONFIG_FILES
+from histopick.encoders.hub import CONFIG_FILES
 from histopick.errors import ForbiddenError, HistopickError, InputError, from_os_error
 from histopick.files import atomic_write, digest_of, remove_abandoned
 from histopick.schemas.teams import Identity
@@ -110,7 +110,13 @@ class Spool:
             for folder in self._entries():
                 try:
                     entry = LoggedEpoch.checked((folder / _ENTRY).read_bytes(), _ENTRY)
-                    send_epoch(self._api, entry, folder / _WEIGHTS, is_private_copy=True)
+                    has_weights = entry.update.file or (folder / _WEIGHTS).exists()
+                    send_epoch(
+                        self._api,
+                        entry,
+                        folder / _WEIGHTS if has_weights else None,
+                        is_private_copy=True,
+                    )
                 except ForbiddenError:
                     raise  # it goes once the token is put right
                 except InputError as error:

@@ -8,13 +8,14 @@ import numpy as np
 
 from histopick.arrays import Array
 from histopick.client.api import Api
-from histopick.client.suites import Data, locate
+from histopick.client.datasets import locate
 from histopick.datasets.decoding import decode
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.listing import Sample
 from histopick.datasets.packed import open_tiles
 from histopick.datasets.packing import SHARD_TILES
 from histopick.errors import InputError
+from histopick.evaluation.drafting import Data
 from histopick.schemas.datasets import DatasetInfo, Index
 
 Batches = Iterator[tuple[list[str], Array]]  # paths, and their (n, 224, 224, 3) tiles

@@ -57,7 +57,7 @@ class Transfers:
                         file.write(chunk)
                     return response.headers.get("etag", "")
 
-            if self.http.patiently(rest).removeprefix("W/").strip('"') != hasher.hexdigest():
+            if self.http.retrying(rest).removeprefix("W/").strip('"') != hasher.hexdigest():
                 raise HistopickError(f"{target} arrived damaged, and was not kept. Try again.")
         return target
 
@@ -65,11 +65,11 @@ class Transfers:
         def once() -> None:
             options = {"headers": {"Content-Length": str(size)}, "timeout": _timeout(size)}
             self.http.send(
-                "PUT", f"/uploads/{digest}", None, patient=False, content=iter(chunks()), **options
+                "PUT", f"/uploads/{digest}", None, retry=False, content=iter(chunks()), **options
             )
 
         if not self.has(digest):
-            self.http.patiently(once)
+            self.http.retrying(once)
         return digest
 
 

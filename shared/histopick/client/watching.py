@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from histopick.client.api import Api
-from histopick.client.sweep import SavedEpoch, Sweep
-from histopick.encoders.discovery import CheckpointFile, find_checkpoints
+from histopick.client.scan import CheckpointScan, SavedEpoch
+from histopick.encoders.discovery import find_checkpoints
+from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
 from histopick.schemas.runs import CheckpointInfo, Rewind
 
@@ -44,12 +45,12 @@ class Watcher:
     def _take(self, file: CheckpointFile) -> None:
         known = {checkpoint.epoch: checkpoint for checkpoint in self.api.checkpoints(self.run)}
         pruned = {checkpoint.weights for checkpoint in known.values() if checkpoint.pruned}
-        sweep = Sweep(self.api, [file], is_whole=False, pruned=pruned)
-        sweep.record(self.run, (self._reconciled(saved, known) for saved in sweep.epochs()))
+        scan = CheckpointScan(self.api, [file], is_whole=False, pruned=pruned)
+        scan.record(self.run, (self._reconciled(saved, known) for saved in scan.epochs()))
         self.problems.pop(file.path, None)
-        if not sweep.problems:
+        if not scan.problems:
             self._recorded.add(file.path)
-        for problem in sweep.problems:
+        for problem in scan.problems:
             self.problems[file.path] = problem
             self.api.reporter.note(f"{problem} It is read again when it changes.")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from histopick.client.api import Api
-from histopick.encoders.discovery import CONFIG_FILES, CheckpointFile
+from histopick.encoders.files import CheckpointFile
+from histopick.encoders.hub import CONFIG_FILES
 from histopick.errors import from_os_error
 from histopick.files import digest_of_file, fingerprint
 

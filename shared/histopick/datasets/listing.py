@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from histopick.errors import InputError, counted, some
+from histopick.errors import InputError
 from histopick.files import entries, walk
 from histopick.schemas.datasets import DatasetKind, Index, Split
+from histopick.text import counted, truncated_list
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 SPLIT_SPELLINGS: dict[str, Split] = {
@@ -98,7 +99,7 @@ class Sample:
         """What was understood, so that a misread layout shows before the work."""
         facts = [counted(len(self.items), "image")]
         if classes := sorted({item.label for item in self.items if item.label}):
-            facts.append(f"{len(classes)} classes ({some(classes, 10)})")
+            facts.append(f"{len(classes)} classes ({truncated_list(classes, 10)})")
         if self.listing.kind == "nuclei":
             facts.append("with nuclei")
         if splits := Counter(item.split for item in self.items if item.split):
@@ -152,7 +153,9 @@ def split_folders(parent: Path) -> dict[Path, Split]:
         if len(said) == 1:
             found[folder] = said.pop()
     if "train" not in found.values() and len(set(found.values())) > 1:
-        raise InputError(f"{parent} has {some(f.name for f in found)}, but no folder to train on.")
+        raise InputError(
+            f"{parent} has {truncated_list(f.name for f in found)}, but no folder to train on."
+        )
     return found if "train" in found.values() else {}
 
 

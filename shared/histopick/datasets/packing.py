@@ -14,12 +14,13 @@ from histopick.arrays import npy_bytes
 from histopick.datasets import jpeg
 from histopick.datasets.decoding import Decoded, decode
 from histopick.datasets.listing import Item, Listing, Sample, index_of
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.files import digest_of, fingerprint
 from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.datasets import TILE_SIZE, Manifest, Shard
 from histopick.schemas.settings import RankSettings
+from histopick.text import truncated_list
 
 SHARD_TILES = 500  # 75 MB; it divides the profiles' sample sizes
 TIMED_ITEMS = 16
@@ -141,10 +142,10 @@ class Packer:
             raise InputError(f"{listing.source} holds no readable image.")
         if corrupt:
             self.reporter.note(
-                f"{listing.source}: skipped as corrupt: {some(sorted(corrupt), 20)}."
+                f"{listing.source}: skipped as corrupt: {truncated_list(sorted(corrupt), 20)}."
             )
         if notes := [note for chunk in chunks for note in chunk.notes]:
-            self.reporter.note(some(notes, separator="\n"))
+            self.reporter.note(truncated_list(notes, separator="\n"))
         shards = [shard for chunk in chunks for shard in chunk.shards]
         indexed = shards[: RankSettings().tiles // SHARD_TILES] if self.for_training else shards
         left_out = sum(shard.count for shard in shards[len(indexed) :])

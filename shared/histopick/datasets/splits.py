@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SlideSettings, SplitSettings
+from histopick.text import truncated_list
 
 GROUP_DRAWS = 200
 SEED_STRIDE = 0x9E3779B1  # between repeats; large, so that neighbouring seeds share none
@@ -73,7 +74,7 @@ def partition(
             "it has too few images for a validation part. Give 3 or more of each class."
         )
     if untested := sorted(set(range(len(classes))) - set(labels[splits == "test"])):
-        warnings.append(f"its test split has no {some(classes[c] for c in untested)}.")
+        warnings.append(f"its test split has no {truncated_list(classes[c] for c in untested)}.")
 
     train, validation, test = (np.flatnonzero(splits == name) for name in ("train", "val", "test"))
     return Partition(classes, labels, train, validation, test, warnings, seed)
@@ -82,7 +83,15 @@ def partition(
 def repeated_splits(
     index: Index, settings: SplitSettings, seed: int, *, validate: bool = True
 ) -> list[Partition]:
-    """One for each repeat. What the dataset fixes, such as an official test set, is in all."""
+    """A split for each repeat. What the dataset fixes, such as an official test set, is in all.
+
+    Each has the rows `train`, `validation` and `test`, every item's class number in `labels`, and a
+    `seed` for its head. Without `validate`, no validation part is drawn.
+
+    >>> settings = histopick.plugins.SplitSettings(repeats=2)
+    >>> [len(parts.test) for parts in histopick.plugins.repeated_splits(index, settings, seed=0)]
+    [4, 4]
+    """
     seeds = [(seed + number * SEED_STRIDE) % 2**32 for number in range(settings.repeats or 1)]
     validation_share = settings.validation_share if validate else None
     return [partition(index, each, settings.test_share, validation_share) for each in seeds]
@@ -102,7 +111,7 @@ def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Parti
     for number, parts in enumerate(splits, start=1):
         if untested := set(parts.classes) - {parts.classes[c] for c in parts.labels[parts.test]}:
             raise InputError(
-                f"its split {number} would test no {some(sorted(untested))} slide. "
+                f"its split {number} would test no {truncated_list(sorted(untested))} slide. "
                 "Give that class more patients."
             )
     return splits

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from histopick.arrays import Tiles
+from histopick.datasets.augment import multi_crop
 from histopick.datasets.packed import open_tiles
-from histopick.dino.augment import multi_crop
 from histopick.schemas.datasets import Shard
 from histopick.schemas.training import TrainSettings
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from histopick.encoders.architecture import Architecture
-from histopick.encoders.branch import Branch
 from histopick.encoders.heads import read_head
 from histopick.encoders.vit import Encoder
+from histopick.encoders.weights import EncoderWeights
 from histopick.schemas.training import TrainSettings
 
 
@@ -35,12 +35,12 @@ class DinoModel(nn.Module):
         logits: Tensor = features @ (self.lengths * F.normalize(self.directions, dim=-1)).T
         return logits.reshape(-1, crops[0].shape[1], logits.shape[-1])
 
-    def branch(self, name: str) -> Branch:
+    def branch(self, name: str) -> EncoderWeights:
         encoder, head = (
             {key: tensor.cpu() for key, tensor in part.state_dict().items()}
             for part in (self.encoder, self.head)
         )
-        return Branch(name, self.encoder.architecture, encoder, read_head(head))
+        return EncoderWeights(name, self.encoder.architecture, encoder, read_head(head))
 
 
 def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ def create(name: str, *, experts: int = 0, registers: int = 4) -> "Encoder":
     """A `vit_small`, `vit_base` or `vit_tiny` with new weights, to be used as one from `load` is.
 
     With `experts`, Soft-MoE replaces the MLP in the later half of its blocks.
+
+    >>> histopick.encoders.create(name="vit_tiny", registers=0)(torch.zeros(2, 3, 224, 224)).ndim
+    2
     """
     from histopick.encoders.architecture import Architecture
     from histopick.encoders.vit import Encoder
@@ -27,6 +30,10 @@ def load(path: str | os.PathLike[str], branch: str = "student") -> "Encoder":
 
     The module maps normalised (N, 3, H, W) images to (N, D) class tokens after the final norm.
     A file with only one branch gives that one.
+
+    >>> encoder = histopick.encoders.load(path="checkpoints/checkpoint0004.pth", branch="teacher")
+    >>> len(encoder(torch.zeros(2, 3, 224, 224)))
+    2
     """
     # Imported here, so that finding checkpoint files does not wait for torch.
     from histopick.encoders.checkpoint import read_checkpoint

@@ -2,9 +2,7 @@
 
 import json
 import math
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -12,38 +10,30 @@ from typing import Any
 
 from torch import Tensor
 
-from histopick.encoders.branch import Branch, checked_architecture, infer_branch
 from histopick.encoders.containers import (
     METADATA_KEY,
     Container,
-    Tensors,
     read_container,
     write_tensors,
 )
-from histopick.encoders.discovery import CONFIG_FILES
-from histopick.encoders.heads import read_head
-from histopick.encoders.layouts import LAYOUTS, Source
-from histopick.environment import Environment, check_limit
-from histopick.errors import InputError, from_os_error, some
-from histopick.files import digest_of, fingerprint, scratch_folder
+from histopick.encoders.foreign import config_beside, foreign_branches, under
+from histopick.encoders.weights import EncoderWeights, checked_architecture
+from histopick.environment import check_limit
+from histopick.errors import InputError, from_os_error
+from histopick.files import fingerprint
 
 FORMAT_VERSION = 1
-
-_ENCODER_KEY = re.compile(
-    r"(|.*?\.)(?:(?:embeddings\.)?cls_token|patch_embed\.proj\.weight|embeddings\.position_embeddings)"
-)
-_HEAD_KEY = re.compile(r"((?:.*\.)?(?!\w*ibot)\w*head\.(?:mlp|layers)\.)(?:\d+\.)?\w+")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    branches: dict[str, Branch]
+    branches: dict[str, EncoderWeights]
     epoch: int | None = None
     step: int | None = None
     loss: float | None = None
     origin: dict[str, Any] | None = None  # the epoch, step, loss and settings, if we trained it
 
-    def branch(self, name: str) -> Branch:
+    def branch(self, name: str) -> EncoderWeights:
         """The branch of that name or, in a file with only one, that one."""
         if name not in ("student", "teacher"):
             raise InputError(f"The branch must be student or teacher, not {name!r}.")
@@ -75,28 +65,19 @@ def read_checkpoint(path: Path, label: str | None = None, *, mapped: bool = Fals
         container = read_container(path, mapped=mapped)
         if fingerprint(path) != before:
             raise InputError("it changed while it was read. Wait for the trainer to finish it.")
-        return _checkpoint(container, path)
+        is_canonical = not container.pickled and METADATA_KEY in container.fields
+        return checkpoint_of(container, None if is_canonical else config_beside(path))
     except OSError as error:
         raise from_os_error(error, label or path) from None
     except InputError as error:
         raise type(error)(f"{label or path}: {error}") from None
 
 
-def cached_checkpoint(key: object, make: Callable[[], Checkpoint]) -> Path:
-    """A file in the home's cache, which is made if it is not there."""
-    home = Environment().home
-    if not (path := home / "cache" / "blobs" / digest_of(key)).exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=scratch_folder(home)) as staging:
-            make().save(new := Path(staging, "weights"))
-            new.replace(path)
-    return path
-
-
-def _checkpoint(container: Container, path: Path) -> Checkpoint:
+def checkpoint_of(container: Container, config: Mapping[str, Any] | None) -> Checkpoint:
+    """`config` is what another program saved beside the tensors. Our own files need none."""
     origin = None
     try:
-        if not container.pickled and METADATA_KEY in container.fields:
+        if config is None:
             description = json.loads(container.fields[METADATA_KEY])
             branches, origin = (
                 _canonical_branches(container, description),
@@ -104,7 +85,7 @@ def _checkpoint(container: Container, path: Path) -> Checkpoint:
             )
             container = replace(container, fields=dict(origin or {}))
         else:
-            branches = _foreign_branches(container, _config_beside(path))
+            branches = foreign_branches(container, config)
     except InputError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -121,83 +102,22 @@ def _checkpoint(container: Container, path: Path) -> Checkpoint:
     )
 
 
-def _canonical_branches(container: Container, description: Mapping[str, Any]) -> dict[str, Branch]:
+def _canonical_branches(
+    container: Container, description: Mapping[str, Any]
+) -> dict[str, EncoderWeights]:
     if description["format"] > FORMAT_VERSION:
         raise InputError("a newer histopick wrote it. Upgrade histopick.")
     if not description["branches"]:
         raise InputError("it holds no encoder.")
     return {
-        name: Branch(
+        name: EncoderWeights(
             name,
             checked_architecture(architecture),
-            _under(f"{name}.encoder.", container.tensors),
-            _under(f"{name}.head.", container.tensors),
+            under(f"{name}.encoder.", container.tensors),
+            under(f"{name}.head.", container.tensors),
         )
         for name, architecture in description["branches"].items()
     }
-
-
-def _foreign_branches(container: Container, config: Mapping[str, Any]) -> dict[str, Branch]:
-    encoders = _by_branch(_prefixes(_ENCODER_KEY, container.tensors))
-    if not encoders:
-        raise InputError(
-            "it holds no vision transformer (no cls_token or patch_embed). "
-            f"Its tensors are: {some(container.tensors) or 'none'}."
-        )
-    heads = _by_branch(_prefixes(_HEAD_KEY, container.tensors))
-    if len(encoders) == len(heads) == 1:
-        heads = dict(zip(encoders, heads.values(), strict=True))
-    branches = {}
-    for name, prefix in encoders.items():
-        others = tuple(p for p in encoders.values() if p != prefix and p.startswith(prefix))
-        own = {
-            key: tensor for key, tensor in container.tensors.items() if not key.startswith(others)
-        }
-        source = Source(_under(prefix, own), prefix, container.pickled, config)
-        layout = next(layout for layout in LAYOUTS if layout.recognises(source))
-        head = read_head(_under(heads[name], container.tensors)) if name in heads else {}
-        branches[name] = infer_branch(name, *layout.translate(source), head)
-    return branches
-
-
-def _prefixes(pattern: re.Pattern[str], keys: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(match[1] for key in keys if (match := pattern.fullmatch(key))))
-
-
-def _by_branch(prefixes: list[str]) -> dict[str, str]:
-    """Name each prefix: student, teacher, or `model` if it stands alone and says neither."""
-
-    def stated(prefix: str) -> str | None:
-        words = set(re.split(r"[._]", prefix.lower()))
-        if words & {"teacher", "ema", "momentum"}:
-            return "teacher"
-        return "student" if "student" in words else None
-
-    said = {stated(prefix) for prefix in prefixes}
-    unstated = "teacher" if "student" in said else "student" if "teacher" in said else "model"
-    by_branch: dict[str, str] = {}
-    for prefix in prefixes:
-        name = stated(prefix) or unstated
-        if by_branch.setdefault(name, prefix) != prefix:
-            raise InputError(
-                f"both {by_branch[name]}* and {prefix}* could be its {name}. "
-                "Save the one to evaluate in a file of its own."
-            )
-    return by_branch
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-
-
-def _config_beside(path: Path) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for file in filter(Path.is_file, (path.with_name(name) for name in CONFIG_FILES)):
-        try:
-            config |= json.loads(file.read_bytes())
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the {file.name} beside it is not a JSON object ({error}).") from None
-    return config
 
 
 def _number(container: Container, *keys: str) -> float | None:

@@ -96,7 +96,13 @@ def _from_pickle(path: Path, mapped: bool) -> Container:
         raise
     if not isinstance(content, Mapping):
         raise InputError(f"it holds a {type(content).__name__}, not a state dict.")
-    return Container(dict(_flattened(content)), content, pickled=True)
+    return container_of(content)
+
+
+def container_of(content: Mapping[Any, Any]) -> Container:
+    return Container(
+        {key: tensor.cpu() for key, tensor in _flattened(content)}, content, pickled=True
+    )
 
 
 def _flattened(

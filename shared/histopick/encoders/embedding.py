@@ -11,12 +11,14 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from histopick.arrays import Array, Tiles
+from histopick.encoders.live import LiveEncoder
 from histopick.encoders.vit import Encoder
-from histopick.errors import HistopickError
+from histopick.errors import HistopickError, InputError
 from histopick.schemas.settings import Precision
 
 # On a CPU, activations that stay in the cache are worth more than a large batch.
 BATCH_TILES = {"cpu": 4, "cuda": 250}
+LIVE_BATCH_TILES = 32  # a training loop holds most of the memory
 
 Batches = Generator[Tensor, None, None]
 
@@ -28,23 +30,39 @@ def best_device() -> torch.device:
 
 
 class Embedder:
-    def __init__(self, encoder: Encoder, precision: Precision = "float32") -> None:
-        self.device = best_device()
+    def __init__(self, encoder: Encoder | LiveEncoder, precision: Precision = "float32") -> None:
+        """It takes over an `Encoder`, and changes nothing of a live one."""
+        self.device = encoder.device if isinstance(encoder, LiveEncoder) else best_device()
         if self.device.type == "cpu" and precision == "float16":
             raise HistopickError(
                 "This run computes in float16, which needs a GPU, and this machine has none. "
                 'Use one that has, or set precision = "float32" in the config.'
             )
-        self.encoder = encoder.to(self.device)
-        self.precision = precision
-        for module in self.encoder.modules():  # once, where autocast would for every batch
+        self.encoder, self.precision = encoder, precision
+        self.threads, self.batch_tiles = 1, BATCH_TILES.get(self.device.type, LIVE_BATCH_TILES)
+        if isinstance(encoder, LiveEncoder):  # which need not be safe in threads
+            self.batch_tiles = LIVE_BATCH_TILES
+            return
+        for module in encoder.to(
+            self.device
+        ).modules():  # once, where autocast would for every batch
             if isinstance(module, nn.Linear | nn.Conv2d):
                 module.to(getattr(torch, precision))
             elif isinstance(module, Attention) and self.device.type == "cpu":
                 # The CPU's fused kernel gains nothing from bfloat16, and plain products do.
                 module.fused_attn = precision == "float32"  # type: ignore[misc]
-        self.lanes = torch.get_num_threads() if self.device.type == "cpu" else 1
-        self.batch_tiles = BATCH_TILES[self.device.type]
+        self.threads = torch.get_num_threads() if self.device.type == "cpu" else 1
+
+    @property
+    def vit(self) -> Encoder:
+        """For what needs patch tokens."""
+        inner = self.encoder.module if isinstance(self.encoder, LiveEncoder) else self.encoder
+        if not isinstance(inner, Encoder):
+            raise InputError(
+                "Nuclei segmentation needs patch tokens, which a live module does not give. "
+                "Save it, and pass the file."
+            )
+        return inner
 
     def class_tokens(
         self,
@@ -62,11 +80,12 @@ class Embedder:
         """Apply `model` to batches of normalised tiles."""
 
         def apply(batch: Array) -> Tensor:
-            with torch.inference_mode(), self.frozen():
+            # What a live module caches in inference mode would break its training.
+            with torch.inference_mode(isinstance(self.encoder, Encoder)), self.frozen():
                 return model(self.encoder.normalise(self._to_device(batch))).float()
 
         outputs = []
-        batches = self._side_by_side if 1 < self.lanes <= len(tiles) else self._in_turn
+        batches = self._side_by_side if 1 < self.threads <= len(tiles) else self._in_turn
         with closing(batches(apply, tiles)) as results:
             for output in results:
                 outputs.append(output)
@@ -102,14 +121,14 @@ class Embedder:
 
     def _side_by_side(self, apply: Callable[[Array], Tensor], tiles: Tiles) -> Batches:
         """A batch to each core, which then never waits for another between two layers."""
-        count = self.lanes * math.ceil(len(tiles) / self.lanes / self.batch_tiles)
+        count = self.threads * math.ceil(len(tiles) / self.threads / self.batch_tiles)
         edges = [len(tiles) * number // count for number in range(count + 1)]
-        pool = ThreadPoolExecutor(self.lanes, initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,))
         try:
             yield from pool.map(lambda start, stop: apply(tiles[start:stop]), edges, edges[1:])
         finally:
             pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(self.lanes)
+            torch.set_num_threads(self.threads)
 
     def _to_device(self, tiles: Array) -> Tensor:
         # Pinned memory lets the copy overlap with the previous batch's work on the GPU.

@@ -69,8 +69,7 @@ class Encoder(VisionTransformer):
 
     def normalise(self, tiles: Tensor) -> Tensor:
         """(N, H, W, 3) uint8 tiles to the (N, 3, H, W) images that `forward` takes."""
-        mean, std = _constant((self.architecture.mean, self.architecture.std), tiles.device)
-        return tiles.float().div_(255).sub_(mean).div_(std).permute(0, 3, 1, 2)
+        return normalised(tiles, self.architecture.mean, self.architecture.std)
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """(1, D, rows, columns)"""
@@ -90,6 +89,11 @@ class Encoder(VisionTransformer):
         prefix = [token for token in (self.cls_token, self.reg_token) if token is not None]
         tokens = torch.cat([*(token.expand(len(images), -1, -1) for token in prefix), patches], 1)
         return cast(Tensor, self.norm_pre(tokens))
+
+
+def normalised(tiles: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    shift, scale = _constant((mean, std), tiles.device)
+    return tiles.float().div_(255).sub_(shift).div_(scale).permute(0, 3, 1, 2)
 
 
 @cache

@@ -1,21 +1,22 @@
-"""The table of rank metrics and benchmark methods. docs/architecture.md says how to add one."""
+"""A rank metric or a benchmark, and those that are installed."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from histopick.benchmarks.nuclei import planning as nuclei
-from histopick.datasets.splits import repeated_splits, slide_splits, warnings_of
+from histopick.datasets.splits import repeated_splits, warnings_of
+from histopick.errors import InputError
 from histopick.schemas.datasets import DatasetKind, Index, Manifest
-from histopick.schemas.selections import Role
-from histopick.schemas.settings import (
-    AttentionSettings,
-    LidarSettings,
-    SampleSettings,
-    SlideSettings,
-    SplitSettings,
-)
-from histopick.schemas.suites import HELD_OUT
+from histopick.schemas.selections import Direction, Role
+from histopick.schemas.settings import COMMAND_TABLES, SampleSettings, Settings, SplitSettings
+from histopick.schemas.suites import Scoring
+from histopick.scores.outcome import Outcome
+from histopick.text import truncated_list
+
+GROUP = "histopick.methods"
 
 Variants = Iterable[tuple[str, Any, float | None]]  # the name, settings and µm/px of each
 
@@ -24,114 +25,118 @@ def _embeds_tiles(settings: SampleSettings, manifest: Manifest) -> dict[str, int
     return {"class tokens": sum(shard.count for shard in manifest.shards_for(settings.tiles))}
 
 
-def _embeds_views(settings: LidarSettings, manifest: Manifest) -> dict[str, int]:
-    return {"views": manifest.sample_size(settings.tiles) * settings.views}
-
-
-def _embeds_bags(settings: AttentionSettings, manifest: Manifest) -> dict[str, int]:
-    counts = [shard.count for shard in manifest.shards_for(settings.tiles)]
-    return {"bags": sum(min(count, settings.tiles_per_image or count) for count in counts)}
-
-
-def _embeds_slides(settings: SlideSettings, manifest: Manifest) -> dict[str, int]:
-    return {"slides": sum(slide.tiles for slide in manifest.slides)}
-
-
 def _only_itself(name: str, settings: Any, manifest: Manifest) -> Variants:
     return [(name, settings, manifest.mpp)]
 
 
-def _check_classes(index: Index, settings: SplitSettings, seed: int) -> list[str]:
-    return warnings_of(repeated_splits(index, settings, seed))
-
-
-def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]:
-    slide_splits(index, settings, seed)
-    return [] if index.groups else ["it names no patients, so one may have slides on both sides."]
+def _check_splits(index: Index, settings: SampleSettings, seed: int) -> list[str]:
+    splits = repeated_splits(index, settings, seed) if isinstance(settings, SplitSettings) else []
+    return warnings_of(splits)
 
 
 @dataclass(frozen=True)
 class Method:
+    """A rank metric or a benchmark. A package lists it under the entry points `histopick.methods`.
+
+        >>> from histopick.plugins import Method, Outcome
+        >>> def spread(task, settings):
+        ...     return Outcome({"spread": task.class_tokens(settings.tiles).std()})
+        >>> Method("rank", spread, "spread").direction
+        'higher'
+
+    Args:
+        role: `rank`, or a benchmark's `classification`, `segmentation` or `other`.
+        runner: Takes a `Task` and the settings, and gives an `Outcome`. A server's API has no
+            torch or scikit-learn, so name a function that needs them as `module:function`.
+        score: The one of the outcome's scores that votes.
+        direction: Whether `higher`, `lower` or `near_one` is better.
+        extras: Other scores, which are kept and have no vote.
+        settings: The fields of its table in a config file. A subclass of `SampleSettings`.
+        section: That table's name, if it is not the method's.
+        quick: The settings that differ in the `quick` profile.
+        is_cheap: Whether it is repeated as often as the config's `repeats` says.
+        version: Raise it when the same input would get another score.
+        kinds: The datasets that a benchmark takes.
+        work: Gives its forward passes by stage, from its settings and a dataset's manifest.
+        check: Takes a dataset's index, the settings and the seed, before any costly work. It
+            raises `InputError` if the data cannot serve, and otherwise gives warnings.
+        variants: Gives the evaluations that one dataset makes, if they are several.
+    """
+
     role: Role
-    # `module:function`, taking a `Task` and the settings. Named, since the API has no torch.
-    runner: str
-    section: str  # of `Settings`
-    kinds: tuple[DatasetKind, ...]
-    score: str  # the one that votes
+    runner: str | Callable[[Any, Any], Outcome]
+    score: str
+    _: KW_ONLY
+    direction: Direction = "higher"
     extras: tuple[str, ...] = ()
+    settings: type[SampleSettings] = SampleSettings
+    section: str | None = None
+    quick: Mapping[str, Any] = field(default_factory=dict)
+    is_cheap: bool = True
+    version: int = 1
+    kinds: tuple[DatasetKind, ...] = ("classes",)
     work: Callable[[Any, Manifest], dict[str, int]] = _embeds_tiles
-    # Raises if the data cannot serve, before any costly work; otherwise gives warnings.
-    check: Callable[[Index, Any, int], list[str]] | None = None
+    check: Callable[[Index, Any, int], list[str]] = _check_splits
     variants: Callable[[str, Any, Manifest], Variants] = _only_itself
-    is_cheap: bool = False  # its head costs little beside the embedding, so it is repeated
-    version: int = 1  # raise it when the same input would get another score
 
-    def metric_names(self, evaluation: str, votes: bool) -> dict[str, str]:
-        """The name in a run's table of each score that the method gives."""
-        if self.role == "rank":
-            return {self.score: evaluation}
-        extras = {score: f"extra_{evaluation}_{score}" for score in self.extras}
-        prefix = "" if votes or evaluation.startswith(HELD_OUT) else "extra_"
-        return {self.score: f"{prefix}{evaluation}_{self.score}", **extras}
+    def __post_init__(self) -> None:
+        if not (isinstance(self.settings, type) and issubclass(self.settings, SampleSettings)):
+            raise InputError("A method's settings must be a subclass of SampleSettings.")
+        self.settings.checked(self.quick, "Its quick profile")
+        self.settings.checked({}, "Each of its settings needs a default")
+        scoring_of(self)
 
 
-_RANK = "histopick.evaluation.rank"
-_ANY_TILES: tuple[DatasetKind, ...] = ("tiles", "classes")
+def scoring_of(method: Method) -> Scoring:
+    return Scoring.checked({name: getattr(method, name) for name in Scoring.model_fields})
 
-# A dataset's default method is the first benchmark that takes its kind.
-METHODS: dict[str, Method] = {
-    "rankme": Method("rank", f"{_RANK}:rankme", "rank", _ANY_TILES, "rankme"),
-    "lidar": Method("rank", f"{_RANK}:lidar", "lidar", _ANY_TILES, "lidar", work=_embeds_views),
-    "alpha_req": Method("rank", f"{_RANK}:alpha_req", "rank", _ANY_TILES, "alpha_req"),
-    "linear": Method(
-        "classification",
-        "histopick.benchmarks.linear:evaluate",
-        "linear",
-        ("classes",),
-        "f1",
-        ("balanced_accuracy", "auc", "knn_accuracy", "ece"),
-        check=_check_classes,
-        is_cheap=True,
-    ),
-    "attention": Method(
-        "classification",
-        "histopick.benchmarks.attention:evaluate",
-        "attention",
-        ("bags",),
-        "f1",
-        ("balanced_accuracy", "auc", "ece"),
-        work=_embeds_bags,
-        check=_check_classes,
-        is_cheap=True,
-    ),
-    "logistic": Method(
-        "classification",
-        "histopick.benchmarks.logistic:evaluate",
-        "logistic",
-        ("classes",),
-        "auc",
-        ("f1", "balanced_accuracy", "ece"),
-        check=_check_classes,
-        is_cheap=True,
-    ),
-    "slide": Method(
-        "classification",
-        "histopick.benchmarks.slide:evaluate",
-        "slide",
-        ("slides",),
-        "auc",
-        work=_embeds_slides,
-        check=_check_slides,
-    ),
-    "nuclei": Method(
-        "segmentation",
-        "histopick.benchmarks.nuclei.benchmark:evaluate",
-        "nuclei",
-        ("nuclei",),
-        "aji",
-        ("pq", "dice"),
-        work=nuclei.work,
-        check=nuclei.check,
-        variants=nuclei.variants,
-    ),
-}
+
+def installed() -> dict[str, Method]:
+    return _load()[0]
+
+
+def method_named(name: str, *, is_rank: bool | None = None) -> Method:
+    """`is_rank` says that it must be a rank metric, or a benchmark."""
+    methods, failures = _load()
+    fitting = {n: m for n, m in methods.items() if is_rank in (None, m.role == "rank")}
+    if name in fitting:
+        return fitting[name]
+    raise InputError(
+        failures.get(name)
+        or f"There is no {'rank metric' if is_rank else 'method'} {name!r}. The installed ones "
+        f"are: {truncated_list(fitting, 20)}. A plug-in must be installed on the client, the "
+        "server and the workers."
+    )
+
+
+@cache
+def _load() -> tuple[dict[str, Method], dict[str, str]]:
+    """A plug-in that fails stops only itself, and none takes the place of a built-in method."""
+    methods: dict[str, Method] = {}
+    failures = {}
+    for entry in sorted(entry_points(group=GROUP), key=lambda e: (not _is_built_in(e), e.name)):
+        try:
+            methods[entry.name] = _admitted(entry.name, entry.load(), methods)
+        except Exception as error:
+            if _is_built_in(entry):
+                raise
+            failures[entry.name] = f"The plug-in {entry.name} ({entry.value}) is left out: {error}"
+            logging.getLogger("histopick").warning(failures[entry.name])
+    return methods, failures
+
+
+def _is_built_in(entry: EntryPoint) -> bool:
+    return entry.module.startswith("histopick.")
+
+
+def _admitted(name: str, method: object, known: Mapping[str, Method]) -> Method:
+    if not isinstance(method, Method):
+        raise InputError("it is not a histopick.plugins.Method.")
+    if name in known:
+        raise InputError("another method has its name.")
+    section, owners = method.section or name, {m.section or n: m for n, m in known.items()}
+    owner = owners.get(section, method)
+    is_shared_alike = (owner.settings, owner.quick) == (method.settings, method.quick)
+    if section in (*Settings.model_fields, *COMMAND_TABLES) or not is_shared_alike:
+        raise InputError(f"the config's [{section}] is taken. Give it another `section`.")
+    return method

@@ -6,32 +6,45 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
+from torch import nn
 
 from histopick.arrays import Array, npy_bytes
 from histopick.datasets.packed import PackedDataset
-from histopick.encoders.branch import Branch
 from histopick.encoders.embedding import Embedder
 from histopick.errors import HistopickError
-from histopick.evaluation.methods import METHODS
-from histopick.evaluation.outcome import Outcome
-from histopick.evaluation.planning import section_of
+from histopick.evaluation.methods import installed
 from histopick.files import atomic_write, digest_of
-from histopick.schemas.datasets import Shard
-from histopick.schemas.settings import Settings
-from histopick.schemas.suites import Protocol
+from histopick.schemas.datasets import Index, Shard
+from histopick.schemas.settings import EncoderSettings, Precision
+from histopick.schemas.suites import EvaluationSpec
+from histopick.scores.outcome import Outcome
 
 EMBEDDING_VERSION = 1  # raise it when the same weights and tiles would give other features
+
+
+class Model(Protocol):
+    """Stored weights, or a caller's live module."""
+
+    @property
+    def name(self) -> str: ...
+
+    def embedder(self, overrides: EncoderSettings, precision: Precision) -> Embedder: ...
+
+    def head(self) -> nn.Module | None: ...
 
 
 @dataclass
 class Task:
     weights: str  # digest
-    branch: Branch
+    model: Model
     dataset: PackedDataset
-    protocol: Protocol  # the one being evaluated; a task's agree on the encoder and the precision
+    protocol: (
+        EvaluationSpec  # the one being evaluated; a task's agree on the encoder and the precision
+    )
     cache: Path
     advance: Callable[[float], None]  # by forward passes of a tile
     bags: Sequence[Callable[[], Path]] = ()  # the file of each slide's features, for the slide task
@@ -43,30 +56,41 @@ class Task:
 
     @cached_property
     def embedder(self) -> Embedder:
-        return Embedder(self.branch.encoder(self.protocol.encoder), self.protocol.precision)
+        return self.model.embedder(self.protocol.encoder, self.protocol.precision)
 
-    def evaluate(self, protocol: Protocol) -> Outcome:
-        method = METHODS.get(protocol.method)
+    def evaluate(self, protocol: EvaluationSpec) -> Outcome:
+        method = installed().get(protocol.method)
         if method is None or method.version != protocol.version:
             raise HistopickError(
                 f"This worker has no version {protocol.version} of the {protocol.method} method. "
-                "Run the same histopick everywhere, and set the run's suite again."
+                "Install the same histopick and plug-ins everywhere, and set the run's suite again."
             )
-        settings = section_of(Settings.checked({method.section: protocol.settings}), method)
         self.protocol = protocol
+        run = (
+            pkgutil.resolve_name(method.runner) if isinstance(method.runner, str) else method.runner
+        )
         try:
-            outcome: Outcome = pkgutil.resolve_name(method.runner)(self, settings)
+            outcome = run(self, method.settings.checked(protocol.settings))
         except torch.OutOfMemoryError:
             # Embedding shrinks its own batches. A decoder's batch is part of its protocol.
             raise HistopickError(
                 "The GPU's memory is too small. Use a larger GPU or, for nuclei, a smaller `batch`."
             ) from None
-        outcome.variant = " ".join([self.branch.name, outcome.variant]).strip()
-        if self.branch.name not in (protocol.branch, "model"):
+        if not (isinstance(outcome, Outcome) and method.score in outcome.scores):
+            raise HistopickError(
+                f"The {protocol.method} method gave no Outcome with its {method.score}."
+            )
+        outcome.scores = {name: float(score) for name, score in outcome.scores.items()}
+        outcome.variant = " ".join([self.model.name, outcome.variant]).strip()
+        if self.model.name not in (protocol.branch, "model"):
             outcome.warnings.append(
-                f"The {self.branch.name} was evaluated where a file has no {protocol.branch}."
+                f"The {self.model.name} was evaluated where a file has no {protocol.branch}."
             )
         return outcome
+
+    def index(self, wanted: int | None) -> Index:
+        """The labels, splits and groups of the dataset's first items."""
+        return self.dataset.index.first(wanted)
 
     def class_tokens(self, wanted: int | None) -> Array:
         """(n, width) for the dataset's first tiles."""
@@ -119,7 +143,7 @@ class Task:
 
     def _cache_path(self, content: object) -> Path:
         overrides = self.protocol.encoder.model_dump(exclude_none=True)
-        encoder = [self.weights, self.branch.name, overrides, self.protocol.precision]
+        encoder = [self.weights, self.model.name, overrides, self.protocol.precision]
         return self.cache / digest_of([EMBEDDING_VERSION, encoder, content])
 
     def _shard_tokens(self, shard: Shard) -> Array:

@@ -27,6 +27,12 @@ def run(
 
     `model` maps (N, 1, P, P) patches in [0, 1] to (N, 2) logits; `epochs = 0` leaves it as it is.
     `images` are bitmaps, or MISO-2's labelled images. `output` is a folder for the report card.
+
+    `group_regex` finds the subject in those images' names. `profile` is `paper` or `quick`, and
+    `config` overrides it, as the `[miso]` table of a config file does.
+
+    >>> histopick.miso.run("EVP", profile="quick", config=tiny).settings.scenario
+    'EVP'
     """
     from histopick.miso.experiment import Experiment
     from histopick.miso.page import write_card

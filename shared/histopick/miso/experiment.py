@@ -13,7 +13,6 @@ from torch import nn
 
 from histopick.arrays import Array
 from histopick.encoders.embedding import best_device
-from histopick.errors import some
 from histopick.miso import statistics
 from histopick.miso.generator import Generator, Recipe
 from histopick.miso.learning import PatchBank, Trainer, verdicts
@@ -23,6 +22,7 @@ from histopick.miso.patches import Patches
 from histopick.miso.rules import RULES, image_scores
 from histopick.miso.sources import Source, bitmap_mask
 from histopick.schemas.miso import Example, ImageRanking, MapName, MisoSettings, ReportCard
+from histopick.text import truncated_list
 
 EXAMPLES_PER_CLASS = {0: 1, 1: 3}
 PICTURE_SIDE = 320
@@ -138,7 +138,7 @@ class Experiment:
         warnings = []
         if empty := sorted(set(self._without_patches)):
             warnings.append(
-                f"{some(empty)}: smaller than a patch, or all background. "
+                f"{truncated_list(empty)}: smaller than a patch, or all background. "
                 "Such an image adds nothing to training, and scores 0."
             )
         bitmaps = self.sources if self.settings.scenario != "MISO-2" else []
@@ -146,7 +146,7 @@ class Experiment:
             s.name for s in bitmaps if bitmap_mask(s, self.settings)[[0, -1]].mean() > 0.9
         ]:
             warnings.append(
-                f"{some(inverted)}: the light background was taken as the shape. "
+                f"{truncated_list(inverted)}: the light background was taken as the shape. "
                 "For dark shapes, set mask_bounds = [-1, 0.5]."
             )
         if self.settings.scenario == "MISO-2" and not all(s.subject for s in self.sources):

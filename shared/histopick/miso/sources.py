@@ -12,8 +12,9 @@ from histopick.datasets.layouts import read_dataset
 from histopick.datasets.listing import Item, index_of
 from histopick.datasets.splits import Partition, partition
 from histopick.environment import check_limit
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.schemas.miso import MisoSettings
+from histopick.text import truncated_list
 
 TEST_SHARE = 0.2
 GREY_TOLERANCE = 16  # levels between channels, which a JPEG of a grey image may show
@@ -52,7 +53,7 @@ def split_by_subject(sources: list[Source], seed: int) -> Partition:
     classes = sorted({source.label or "(none)" for source in sources})
     if len(classes) != 2 or "(none)" in classes:
         raise InputError(
-            f"MISO-2 needs images of two classes, and has {some(classes) or 'none'}. "
+            f"MISO-2 needs images of two classes, and has {truncated_list(classes) or 'none'}. "
             "Give --images, with a folder for each class or a manifest."
         )
     index = index_of([Item(s.name, s.label, group=s.subject) for s in sources])

@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from histopick.charts import MOST_METRICS
-from histopick.errors import counted
 from histopick.schemas.selections import Selection
+from histopick.text import counted
 from histopick.wording import duration, grounds, number, pick_title, ranges, signed
 
 

@@ -12,7 +12,11 @@ from histopick.rank import spectra
 
 
 def rankme(z: Any) -> float:
-    """Effective rank of the singular values of (n, d) embeddings, which are not centred."""
+    """Effective rank of the singular values of (n, d) embeddings, which are not centred.
+
+    >>> round(histopick.rank.rankme(z=np.eye(3)), 6)
+    3.0
+    """
     return effective_rank(spectra.singular_values(_checked(z, "z", n=1, d=1)))
 
 
@@ -20,6 +24,10 @@ def alpha_req(z: Any) -> float:
     """Exponent of the power law that the covariance eigenvalues of (n, d) embeddings follow.
 
     NaN if fewer than two eigenvalues are left to fit.
+
+    >>> z = np.random.default_rng(0).normal(size=(5000, 20)) / np.sqrt(np.arange(1, 21))
+    >>> round(histopick.rank.alpha_req(z), 1)
+    1.0
     """
     z = _checked(z, "z", n=2, d=1)
     if warning := small_sample_warning(*z.shape):
@@ -28,7 +36,12 @@ def alpha_req(z: Any) -> float:
 
 
 def lidar(views: Any) -> float:
-    """Effective rank of the discriminant spectrum of n tiles with q embedded views each."""
+    """Effective rank of the discriminant spectrum of n tiles with q embedded views each.
+
+    >>> views = np.random.default_rng(0).normal(size=(2000, 4, 3))  # (n, q, d)
+    >>> round(histopick.rank.lidar(views))
+    3
+    """
     views = _checked(views, "views", n=2, q=2, d=1)
     return effective_rank(spectra.discriminant_eigenvalues(views))
 

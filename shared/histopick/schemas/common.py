@@ -6,7 +6,8 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from histopick.environment import check_limit
-from histopick.errors import InputError, describe_invalid
+from histopick.errors import InputError
+from histopick.schemas.invalid import describe_invalid
 
 MAX_EPOCH = 2**53  # a step may stand in for the epoch; JSON numbers are exact up to here
 MAX_VALUE = 1e100  # so that differences stay finite
@@ -71,7 +72,7 @@ class Request(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             prefix = f"{source}: " if source else ""
-            raise InputError(prefix + describe_invalid(error.errors())) from None
+            raise InputError(prefix + describe_invalid(error.errors(), cls)) from None
 
 
 def from_reply(model: type[M], document: Any) -> M:

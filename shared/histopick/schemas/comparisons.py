@@ -32,6 +32,7 @@ class Comparison(BaseModel):
     columns: list[ComparedColumn]
     rows: list[ComparedRow]
     warnings: list[str]
+    problems: list[str] = Field([], description="Jobs of reference models that failed.")
 
     def axis_title(self) -> str:
         return " or ".join(sorted({row.axis for row in self.rows})) or "epoch"

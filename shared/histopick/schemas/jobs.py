@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from histopick.errors import counted
+from histopick.text import counted
 
 JobKind = Literal["evaluate", "embed", "tile", "train", "miso"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]

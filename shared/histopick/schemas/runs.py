@@ -66,6 +66,7 @@ class CheckpointUpdate(Request):
     weights: Digest | None = None
     file: FileName | None = None
     step: Epoch | None = None
+    axis: Axis | None = Field(None, description="What its number counts. An empty run takes it on.")
     loss: Value | None = None
     metrics: dict[Label, Value | None] = Field({}, description="A null removes the value.")
     roles: dict[Label, Role] = {}

@@ -35,7 +35,7 @@ class TableOptions(Request):
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """From the arguments of a function that has one for each field. A name may stand alone."""
         given = {name: arguments[name] for name in TableOptions.model_fields if name != "axis"}
-        lists = {k: [v] if isinstance(v, str) else list(v or ()) for k, v in given.items()}
+        lists = {k: [v] if isinstance(v, str) else () if v is None else v for k, v in given.items()}
         return cls.checked({"axis": arguments["axis"], **lists})
 
 
@@ -125,6 +125,7 @@ class Selection(BaseModel):
     advice: Advice = Advice(stop=False, reason="none was asked for")
     notes: list[str] = Field([], description="How to read the confidence.")
     warnings: list[str]
+    problems: list[str] = Field([], description="Files and jobs that failed in `evaluate`.")
     table: Columns = Field(description="The metrics that the picks were made from.")
 
     def choices(self) -> dict[AliasName, Recommendation | Pick]:

@@ -21,6 +21,7 @@ Pooling = Literal["class", "mean", "mean_then_norm", "class_and_mean"]
 
 DEFAULT_PRECISION: dict[Pool, Precision] = {"cpu": "float32", "gpu": "float16"}
 DEFAULT_REPEATS = 5
+COMMAND_TABLES = ("tile", "train", "miso")  # of a config file, for the commands of those names
 
 Count = Annotated[int, Field(ge=1, le=10**8)]
 Several = Annotated[int, Field(ge=2, le=10**8)]
@@ -45,6 +46,8 @@ class EncoderSettings(Request):
 
 
 class SampleSettings(Request):
+    """What every method has. A subclass adds fields with defaults, as any pydantic model does."""
+
     tiles: Count | None = None  # items of a dataset, in its packed order; None takes all
 
 
@@ -58,6 +61,8 @@ class LidarSettings(SampleSettings):
 
 
 class SplitSettings(SampleSettings):
+    """Of a benchmark that trains on one part of a dataset, and is tested on another."""
+
     test_share: Share = 0.2
     validation_share: Share = 0.2
     repeats: Repeats | None = None  # splits and head seeds; in a protocol, None is one
@@ -134,40 +139,25 @@ class NucleiSettings(SplitSettings):
 
 
 class Settings(Request):
+    """Those that belong to no method. Each installed method adds a table of its own."""
+
     seed: Seed = 0
     repeats: Repeats | None = None  # of the cheap benchmarks; None leaves these three to the server
     pool: Pool | None = None
     precision: Precision | None = None
     encoder: EncoderSettings = EncoderSettings()
-    rank: RankSettings = RankSettings()
-    lidar: LidarSettings = LidarSettings()
-    linear: LinearSettings = LinearSettings()
-    attention: AttentionSettings = AttentionSettings()
-    nuclei: NucleiSettings = NucleiSettings()
-    logistic: LogisticSettings = LogisticSettings()
-    slide: SlideSettings = SlideSettings()
     benchmark_slides: TilingSettings = TilingSettings()
 
 
 PROFILES: dict[Profile, dict[str, Any]] = {
     "paper": {},
-    "quick": {
-        "rank": {"tiles": 2_000},
-        "lidar": {"tiles": 256, "views": 4},
-        "linear": {"tiles": 5_000},
-        "attention": {"tiles_per_image": 12},
-        "nuclei": {"tiles": 500, "decoder": "light"},
-        "logistic": {"tiles": 5_000},
-        "slide": {"weight_decays": [1e-3]},
-        "benchmark_slides": {"per_slide": 100},
-    },
+    "quick": {"benchmark_slides": {"per_slide": 100}},
 }
 
 
-def resolve(profile: Profile, overrides: Mapping[str, Any], source: object = None) -> Settings:
-    """A profile with a config file's values laid over it."""
-    merged = dict(PROFILES[profile])
+def overlaid(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(defaults)
     for key, value in overrides.items():
         both_tables = isinstance(value, dict) and key in merged
-        merged[key] = merged[key] | value if both_tables else value
-    return Settings.checked(merged, source)
+        merged[key] = {**merged[key], **value} if both_tables else value
+    return merged

@@ -14,10 +14,17 @@ from pydantic import (
 
 from histopick.files import digest_of
 from histopick.schemas.common import Name, Reference, Request
-from histopick.schemas.settings import EncoderSettings, Precision, Profile, Settings, resolve
+from histopick.schemas.settings import (
+    PROFILES,
+    EncoderSettings,
+    Precision,
+    Profile,
+    Settings,
+    overlaid,
+)
 
 BranchName = Literal["student", "teacher"]
-RankMetric = Literal["rankme", "lidar", "alpha_req"]
+RankMetric = Literal["rankme", "lidar", "alpha_req"] | Name  # or a plug-in's
 
 HELD_OUT = "held_out_"  # begins the name of such a task's evaluation, and of its scores
 
@@ -69,7 +76,9 @@ class Suite(Request):
         return self
 
     def settings(self) -> Settings:
-        return resolve(self.profile, self.config)
+        """Without the methods' tables, so that it reads whichever of them are installed."""
+        general = {k: v for k, v in self.config.items() if k in Settings.model_fields}
+        return Settings.checked(overlaid(PROFILES[self.profile], general))
 
     def with_defaults(self, **settings: Any) -> Self:
         """With those top-level settings wherever its config states none."""
@@ -93,8 +102,10 @@ class Suite(Request):
         return list(dict.fromkeys(filter(None, names)))
 
 
-class Protocol(BaseModel):
+class EvaluationSpec(BaseModel):
     """All that changes a score, apart from the weights."""
+
+    __qualname__ = "Protocol"  # its name in the OpenAPI document, and so in generated clients
 
     method: str
     version: int
@@ -110,12 +121,35 @@ class Protocol(BaseModel):
         return digest_of(self.model_dump(mode="json", exclude_none=True))
 
 
+class Scoring(Request):
+    """What reading a method's results takes. It is stored, since the method may be removed."""
+
+    role: Literal["classification", "segmentation", "other", "rank"]
+    score: Name = Field(description="The one that votes.")
+    direction: Literal["higher", "lower", "near_one"]
+    extras: list[Name]
+
+    @model_validator(mode="after")
+    def _gains_have_a_sign(self) -> Self:
+        if self.direction == "near_one" and self.role != "rank":
+            raise ValueError("only a rank metric can be best near one")
+        return self
+
+    def metric_names(self, evaluation: str, votes: bool) -> dict[str, str]:
+        """The name in a run's table of each score."""
+        extras = {score: f"extra_{evaluation}_{score}" for score in self.extras}
+        prefix = "" if votes or evaluation.startswith(HELD_OUT) else "extra_"
+        main = evaluation if self.role == "rank" else f"{prefix}{evaluation}_{self.score}"
+        return {self.score: main, **extras}
+
+
 class Evaluation(BaseModel):
     """One rank metric or benchmark of a suite."""
 
     name: str
     dataset: str
-    protocol: Protocol
+    protocol: EvaluationSpec
+    scoring: Scoring
     votes: bool
     work: dict[str, int] = Field(
         description="Forward passes of a tile, by stage. Evaluations of one dataset share a stage. "

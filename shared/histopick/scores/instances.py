@@ -14,6 +14,9 @@ def aji(true: Any, predicted: Any) -> float:
     """The aggregated Jaccard index of integer label maps, in which 0 is background.
 
     It is 0 if one map is empty, and NaN if both are.
+
+    >>> histopick.scores.aji(true=[[1, 1, 0, 2]], predicted=[[5, 5, 5, 0]])
+    0.5
     """
     return Overlaps.of(true, predicted).aji()
 
@@ -22,6 +25,9 @@ def panoptic_quality(true: Any, predicted: Any) -> float:
     """The panoptic quality of integer label maps, in which 0 is background.
 
     It is 0 if one map is empty, and NaN if both are.
+
+    >>> histopick.scores.panoptic_quality(true=[[1, 1, 0, 0]], predicted=[[7, 7, 0, 0]])
+    1.0
     """
     return Overlaps.of(true, predicted).panoptic_quality()
 

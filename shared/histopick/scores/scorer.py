@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.evaluation.outcome import Outcome
 from histopick.scores.bootstrap import resamples
+from histopick.scores.outcome import Outcome
 
 PerItem = Mapping[str, Array]  # labels, predictions and the like, with a row for each test item
 # Takes how often each item counts, so that one function gives a score and its resamples.
@@ -19,7 +19,7 @@ Metric = Callable[[PerItem], Weighted]
 
 @dataclass(frozen=True)
 class Predictions:
-    """Of one repeat: one split, and one seed for the head."""
+    """Of one repeat: one split, and one seed for the head. Each value has a row for each item."""
 
     items: Array  # the test items' positions in the dataset
     values: dict[str, Array]
@@ -38,6 +38,13 @@ def score(
 
     The first metric is the one that votes. It is also given for each repeat, and for each
     resample of the test items; an item that several repeats test is drawn once for them all.
+
+    `groups` are those of the dataset's index, which are resampled whole, and `seed` is the task's.
+
+    >>> from histopick.plugins import Predictions, mean_of, score
+    >>> repeats = [Predictions(np.arange(4), {"correct": np.array([1, 1, 1, 0])})]
+    >>> score(repeats, metrics={"accuracy": mean_of("correct")}, groups=None, seed=0).scores
+    {'accuracy': 0.75}
     """
     samples = {key: np.concatenate([r.values[key] for r in repeats]) for key in repeats[0].values}
     items = np.concatenate([repeat.items for repeat in repeats])
@@ -63,7 +70,12 @@ def score(
 
 
 def mean_of(key: str) -> Metric:
-    """Of a score that each item has by itself."""
+    """The metric that is the mean of a value that each item has by itself.
+
+    >>> metric = histopick.plugins.mean_of(key="error")
+    >>> metric({"error": np.array([1.0, 3.0])})(np.ones(2))  # each item counts once
+    2.0
+    """
     return lambda values: lambda counts: weighted_mean(values[key], counts)
 
 

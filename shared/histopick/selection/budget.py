@@ -31,7 +31,12 @@ def suggest(
 ) -> list[int]:
     """The epochs to measure next, given NaN for the scores that are lacking; none once it is spent.
 
-    The table and the keyword arguments are those of `select`.
+    `budget` is how many checkpoints may be measured in all. `table`, `classification`,
+    `segmentation`, `other`, `rank`, `ignore`, `lower` and `axis` are as for `select`.
+
+    >>> table = {"epoch": range(1, 11), "crc_f1": [None] * 10}
+    >>> histopick.suggest(table, budget=2)
+    [5, 10]
     """
     if not isinstance(budget, int | np.integer) or budget < 1:
         raise InputError(f"The budget must be a number of checkpoints, and is {budget!r}.")

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from histopick.errors import listed, some
 from histopick.schemas.selections import Pick
 from histopick.selection.dual_metric import min_max
 from histopick.selection.posterior import Posterior
 from histopick.tables.names import dataset_of
 from histopick.tables.table import MetricTable
+from histopick.text import listed, truncated_list
 
 COLLAPSED_SHARE = 0.5  # of a rank metric's best so far
 COLLAPSED_ALPHA = 1  # further from 1 than its best so far
@@ -25,7 +25,10 @@ def of_columns(table: MetricTable) -> Iterator[str]:
             yield f"{name} is the same for every checkpoint, so it cannot tell them apart."
     errors = [c.name for c in table.voting("other") if c.direction == "lower"]
     if guessed := [name for name in errors if name not in table.stated.roles]:
-        yield f"By its name, {some(guessed)} votes as a task's error. If it is a loss, --ignore it."
+        yield (
+            f"By its name, {truncated_list(guessed)} votes as a task's error. If it is a loss, "
+            "--ignore it."
+        )
     by_dataset = defaultdict(list)
     for column in table.benchmarks():
         if column.name not in table.stated.roles:
@@ -34,7 +37,7 @@ def of_columns(table: MetricTable) -> Iterator[str]:
         # A dataset may well have both a classification and a segmentation task.
         is_two_tasks = sorted(c.role for c in columns) == ["classification", "segmentation"]
         if dataset and len(columns) > 1 and not is_two_tasks:
-            names = some(column.name for column in columns)
+            names = truncated_list(column.name for column in columns)
             yield f"{names} each vote. If they score one benchmark, --ignore all but one."
 
 

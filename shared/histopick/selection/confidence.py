@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import some
 from histopick.schemas.selections import Confidence
-from histopick.selection.contest import Contest
 from histopick.selection.curves import LEAST_POINTS, Curves
+from histopick.selection.pick_inputs import PickInputs
 from histopick.selection.posterior import Posterior
 from histopick.tables.table import Column
+from histopick.text import truncated_list
 
 MOST_ROWS = 5000
 REPEATS, AT_ONCE = 200, 10  # more at once would only take memory, on a long table
@@ -20,54 +20,52 @@ NOISE_ALONE = 1.25  # a column that varies by no more than this many times its n
 OPTIMISM = "Measured scores at a pick are optimistic, since they chose it."
 
 
-def limits_of(contest: Contest) -> Iterator[str]:
-    if not can_judge(contest):
+def limits_of(inputs: PickInputs) -> Iterator[str]:
+    if not can_judge(inputs):
         yield f"The picks' confidence takes {LEAST_POINTS} to {MOST_ROWS:,} scored checkpoints."
-    elif not contest.has_curves:
+    elif not inputs.has_curves:
         yield "The picks' confidence takes the rank metrics as exact."
 
 
-def can_judge(contest: Contest) -> bool:
-    is_known = all(c.resampled is not None or c.stderr is not None for c in contest.benchmarks)
-    return 1 < len(contest.rows) <= MOST_ROWS and (contest.has_curves or is_known)
+def can_judge(inputs: PickInputs) -> bool:
+    is_known = all(c.resampled is not None or c.stderr is not None for c in inputs.benchmarks)
+    return 1 < len(inputs.rows) <= MOST_ROWS and (inputs.has_curves or is_known)
 
 
-def confidence_in(places: Mapping[Contest, int], *, smooth: bool) -> Iterator[Confidence]:
-    """Of each pick, given its place among its contest's rows. They share the imagined repeats."""
-    random, wins = np.random.default_rng(0), Counter[Contest]()
+def confidence_in(places: Mapping[PickInputs, int], *, smooth: bool) -> Iterator[Confidence]:
+    """Of each pick, given its place among its rows. They share the imagined repeats."""
+    random, wins = np.random.default_rng(0), Counter[PickInputs]()
     for _ in range(0, REPEATS, AT_ONCE):
         drawn: dict[Column, tuple[Array, Array]] = {}
-        for contest, place in places.items():
-            drawn |= {
-                c: _draws(contest.curves, c, random) for c in contest.columns if c not in drawn
-            }
-            repeats = [_voted_on(contest, c, *drawn[c], smooth=smooth) for c in contest.columns]
-            wins[contest] += sum(
-                contest.vote(each.T).winner() == place for each in np.stack(repeats, 1)
+        for inputs, place in places.items():
+            drawn |= {c: _draws(inputs.curves, c, random) for c in inputs.columns if c not in drawn}
+            repeats = [_voted_on(inputs, c, *drawn[c], smooth=smooth) for c in inputs.columns]
+            wins[inputs] += sum(
+                inputs.vote(each.T).winner() == place for each in np.stack(repeats, 1)
             )
-    for contest, place in places.items():
-        row = contest.rows[place]
+    for inputs, place in places.items():
+        row = inputs.rows[place]
         yield Confidence(
-            chance=wins[contest] / REPEATS,
-            tied=Posterior(contest.curves, contest.benchmarks, contest.rows).tied_with(row),
-            gain={column.name: _gain(contest, column, row) for column in contest.benchmarks},
+            chance=wins[inputs] / REPEATS,
+            tied=Posterior(inputs.curves, inputs.benchmarks, inputs.rows).tied_with(row),
+            gain={column.name: _gain(inputs, column, row) for column in inputs.benchmarks},
         )
 
 
-def fragility(contest: Contest, place: int, *, smooth: bool) -> Iterator[str]:
+def fragility(inputs: PickInputs, place: int, *, smooth: bool) -> Iterator[str]:
     """Warnings about the columns that a pick hangs on."""
-    values, epochs = contest.values(smooth=smooth), contest.epochs
+    values, epochs = inputs.values(smooth=smooth), inputs.epochs
     moves = [
-        f"to {contest.curves.table.axis} {epochs[other]} without {column.name}"
-        for number, column in enumerate(contest.benchmarks)
-        if len(contest.benchmarks) > 1
-        and (other := contest.vote(values, without=number).winner()) != place
+        f"to {inputs.curves.table.axis} {epochs[other]} without {column.name}"
+        for number, column in enumerate(inputs.benchmarks)
+        if len(inputs.benchmarks) > 1
+        and (other := inputs.vote(values, without=number).winner()) != place
     ]
     if moves:
-        yield f"The {contest.name} pick moves {some(moves, 10)}."
-    for column in contest.benchmarks if contest.name == "all_round" and can_judge(contest) else ():
-        scores = column.values[contest.rows]
-        if 0 < scores.std(ddof=1) <= NOISE_ALONE * contest.curves[column].noise:
+        yield f"The {inputs.name} pick moves {truncated_list(moves, 10)}."
+    for column in inputs.benchmarks if inputs.name == "all_round" and can_judge(inputs) else ():
+        scores = column.values[inputs.rows]
+        if 0 < scores.std(ddof=1) <= NOISE_ALONE * inputs.curves[column].noise:
             yield (
                 f"{column.name} spans {np.ptp(scores):.2g}, no more than its noise would, and the "
                 "paper's scaling stretches that into a full vote."
@@ -81,16 +79,16 @@ def _draws(curves: Curves, column: Column, random: np.random.Generator) -> tuple
 
 
 def _voted_on(
-    contest: Contest, column: Column, truths: Array, measured: Array, *, smooth: bool
+    inputs: PickInputs, column: Column, truths: Array, measured: Array, *, smooth: bool
 ) -> Array:
-    if column.role == "rank" and not contest.has_curves:
-        return np.tile(column.values[contest.rows], (AT_ONCE, 1))
-    return np.asarray((truths if smooth and contest.has_curves else measured)[:, contest.rows])
+    if column.role == "rank" and not inputs.has_curves:
+        return np.tile(column.values[inputs.rows], (AT_ONCE, 1))
+    return np.asarray((truths if smooth and inputs.has_curves else measured)[:, inputs.rows])
 
 
-def _gain(contest: Contest, column: Column, row: int) -> tuple[float, float]:
+def _gain(inputs: PickInputs, column: Column, row: int) -> tuple[float, float]:
     """The 95% interval of a row's measured gain over the final row."""
-    curve, final = contest.curves[column], contest.final
+    curve, final = inputs.curves[column], inputs.final
     points = np.cumsum(column.known)[[row, final]] - 1
     variance = curve.known.of_difference(*points) + 2 * curve.scatter**2
     gain = column.sign * (column.values[row] - column.values[final])

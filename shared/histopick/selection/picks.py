@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from histopick.errors import some
 from histopick.schemas.selections import Candidate, Exclusion, Pick, PickName
-from histopick.selection.contest import Contest
 from histopick.selection.curves import LEAST_POINTS
+from histopick.selection.pick_inputs import PickInputs
 from histopick.tables.table import MetricTable
+from histopick.text import truncated_list
 
 
-def pick_of(contest: Contest, *, smooth: bool) -> Pick:
+def pick_of(inputs: PickInputs, *, smooth: bool) -> Pick:
     """Its scores and gains are the measured ones, even if smoothed ones chose it."""
-    table, benchmarks, ranks = contest.curves.table, contest.benchmarks, contest.ranks
-    vote = contest.vote(contest.values(smooth=smooth))
+    table, benchmarks, ranks = inputs.curves.table, inputs.benchmarks, inputs.ranks
+    vote = inputs.vote(inputs.values(smooth=smooth))
     ranking = vote.ranking()
     candidates = [
         Candidate(
-            epoch=table.epochs[contest.rows[place]],
+            epoch=table.epochs[inputs.rows[place]],
             score=vote.merit[place],
             pairs=[
                 (benchmarks[b].name, ranks[r].name) for b, r in np.argwhere(vote.nominees == place)
@@ -26,44 +26,44 @@ def pick_of(contest: Contest, *, smooth: bool) -> Pick:
         )
         for place in ranking
     ]
-    winner, final, epoch = contest.rows[ranking[0]], contest.final, candidates[0].epoch
+    winner, final, epoch = inputs.rows[ranking[0]], inputs.final, candidates[0].epoch
     return Pick(
         epoch=epoch,
         file=table.files.get(epoch),
         weights=table.weights.get(epoch),
-        scores={column.name: column.values[winner] for column in contest.columns},
+        scores={column.name: column.values[winner] for column in inputs.columns},
         final_epoch=table.epochs[final],
         gain={c.name: c.sign * c.values[winner] - c.sign * c.values[final] for c in benchmarks},
         candidates=candidates,
     )
 
 
-def shortcomings(table: MetricTable, contests: list[Contest], *, smooth: bool) -> Iterator[str]:
+def shortcomings(table: MetricTable, every: list[PickInputs], *, smooth: bool) -> Iterator[str]:
     """Why a pick is lacking, or less than was asked for."""
-    if table.benchmarks() and not contests:
+    if table.benchmarks() and not every:
         need = (
             "a classification or segmentation benchmark"
             if table.voting("rank")
             else "a rank metric (RankMe, LiDAR or α-ReQ), and there is no rank metric here"
         )
         yield f"The paper's picks are null: they need {need}."
-    for contest in contests:
-        name, count = contest.name, len(contest.rows)
+    for inputs in every:
+        name, count = inputs.name, len(inputs.rows)
         if not count:
-            columns = some((column.name for column in contest.columns), 10)
+            columns = truncated_list((column.name for column in inputs.columns), 10)
             yield f"No {name} pick: no checkpoint has all of {columns}."
         if count == 1 < len(table.epochs):
             yield f"The {name} pick had no rival: every other checkpoint was left out."
-        if count and smooth and not contest.has_curves:
+        if count and smooth and not inputs.has_curves:
             yield f"The {name} pick is plain: smoothing takes {LEAST_POINTS} checkpoints."
 
 
-def exclusions(table: MetricTable, contests: list[Contest]) -> list[Exclusion]:
+def exclusions(table: MetricTable, every: list[PickInputs]) -> list[Exclusion]:
     lacking: dict[int, dict[PickName, list[str]]] = {}
-    for contest in contests:
-        for row in np.setdiff1d(np.arange(len(table.epochs)), contest.rows):
-            gaps = [c.name for c in contest.columns if not np.isfinite(c.values[row])]
-            lacking.setdefault(table.epochs[row], {})[contest.name] = gaps
+    for inputs in every:
+        for row in np.setdiff1d(np.arange(len(table.epochs)), inputs.rows):
+            gaps = [c.name for c in inputs.columns if not np.isfinite(c.values[row])]
+            lacking.setdefault(table.epochs[row], {})[inputs.name] = gaps
     return [_exclusion(table, epoch, lacking[epoch]) for epoch in sorted(lacking)]
 
 

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import some
 from histopick.selection.curves import MOST_BLOCKS, Curves, root_of
 from histopick.tables.table import Column, complete_rows
+from histopick.text import truncated_list
 
 MOST_CANDIDATES = 250  # of a longer run, so many are looked at, evenly spread
 DRAWS = 2000
@@ -101,26 +101,34 @@ class Posterior:
         table = self.curves.table
         if left_out := [c.name for c in table.benchmarks() if c not in self.benchmarks]:
             yield (
-                f"The recommendation leaves out {some(left_out)}: too few checkpoints, or only "
+                f"The recommendation leaves out {truncated_list(left_out)}: too few checkpoints, "
+                "or only "
                 "early ones, have that score beside the others."
             )
         if later := table.epochs[self.rows[-1] + 1 :]:
             yield (
                 f"The recommendation takes {table.axis} {self.epochs[-1]} for the last, since "
-                f"a benchmark's score is lacking at {table.axis} {some(later)}."
+                f"a benchmark's score is lacking at {table.axis} {truncated_list(later)}."
             )
         if self.spikes:
             yield (
-                f"A lone high score at {table.axis} {some(self.spikes)} was taken for noise, since "
+                f"A lone high score at {table.axis} {truncated_list(self.spikes)} was "
+                "taken for noise, since "
                 "its neighbours do not bear it out. If it is real, that checkpoint is the best."
             )
         errors = [c for c in self.benchmarks if c.direction == "lower"]
         if self.units.min() >= 1 and (tiny := [c.name for c in errors if _typical(c) < TINY_ERROR]):
-            yield f"Gains count as they are, so the small values of {some(tiny)} have little say."
+            yield (
+                "Gains count as they are, so the small values of "
+                f"{truncated_list(tiny)} have little say."
+            )
         if np.ptp(self.units):
             pairs = zip(self.benchmarks, self.units, strict=True)
             scaled = (f"{column.name} by {unit:.3g}" for column, unit in pairs if unit != 1)
-            yield f"Scores are in unlike units, so the mean gain divides {some(scaled, 10)}."
+            yield (
+                "Scores are in unlike units, so the mean gain divides "
+                f"{truncated_list(scaled, 10)}."
+            )
         if len(self.candidates) < len(self.rows):
             yield f"The recommendation is among {MOST_CANDIDATES} checkpoints, evenly spread."
 

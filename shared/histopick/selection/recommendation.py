@@ -5,9 +5,9 @@ from statistics import NormalDist
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import listed
 from histopick.schemas.selections import Recommendation, Verdict
 from histopick.selection.posterior import Posterior
+from histopick.text import listed
 
 INTERVAL = NormalDist().inv_cdf(0.95)  # standard deviations, on either side
 LEAST_GAIN = 0.002

@@ -1,54 +1,29 @@
 """A whole selection: the recommendation, the paper's picks, and what to know about them."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from histopick.errors import InputError, listed, some
-from histopick.schemas.selections import Axis, ColumnNames, Selection, TableOptions
+from histopick.errors import InputError
+from histopick.schemas.selections import Selection
 from histopick.selection import caveats, confidence, picks
 from histopick.selection.advice import advise
-from histopick.selection.contest import ROLES_BY_PICK, Contest, contests
 from histopick.selection.curves import LEAST_POINTS, Curves
+from histopick.selection.pick_inputs import ROLES_BY_PICK, PickInputs, inputs_of_picks
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
-from histopick.tables.reading import read_table
 from histopick.tables.table import MetricTable
-
-
-def select(
-    table: Any,
-    smooth: bool = False,
-    *,
-    classification: ColumnNames = (),
-    segmentation: ColumnNames = (),
-    other: ColumnNames = (),
-    rank: ColumnNames = (),
-    ignore: ColumnNames = (),
-    lower: ColumnNames = (),
-    axis: Axis | None = None,
-) -> Selection:
-    """Recommend a checkpoint, and make the paper's picks, from a path, a mapping or a DataFrame.
-
-        select("metrics.csv", other="expr_score", lower="expr_score").recommended.epoch
-
-    With `smooth`, the paper's picks are made from denoised curves. `lower` names the columns in
-    which lower is better, and `axis` says whether rows go by epoch or by step. The other keywords
-    give columns another role than their names suggest.
-    """
-    options = TableOptions.among(locals())
-    return required(make_selection(read_table(table, options), smooth=smooth))
+from histopick.text import listed, truncated_list
 
 
 def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = True) -> Selection:
     """All that the table allows, which may be nothing. `assess` adds the picks' confidence."""
     curves = Curves(table)
-    every, posterior = list(contests(curves)), posterior_of(curves)
-    nonempty = [contest for contest in every if len(contest.rows)]
+    every, posterior = list(inputs_of_picks(curves)), posterior_of(curves)
+    nonempty = [inputs for inputs in every if len(inputs.rows)]
     selection = Selection(
         axis=table.axis,
         recommended=posterior and recommend(posterior),
         picks=dict.fromkeys(ROLES_BY_PICK)
-        | {contest.name: picks.pick_of(contest, smooth=smooth) for contest in nonempty},
+        | {inputs.name: picks.pick_of(inputs, smooth=smooth) for inputs in nonempty},
         columns=table.roles(),
         directions=table.directions(),
         excluded=picks.exclusions(table, every),
@@ -80,7 +55,9 @@ def required(selection: Selection) -> Selection:
         return selection
     if not selection.table["epoch"]:
         raise InputError("Cannot select: there is no checkpoint yet.")
-    mapping = some((f"{column} ({role})" for column, role in selection.columns.items()), 30)
+    mapping = truncated_list(
+        (f"{column} ({role})" for column, role in selection.columns.items()), 30
+    )
     lines = [
         "Cannot select: there is no benchmark score (such as F1, accuracy, AUC, AJI, Dice or a "
         "C-index; or name a column with --classification, --segmentation or --other).",
@@ -89,16 +66,16 @@ def required(selection: Selection) -> Selection:
     raise InputError("\n".join(lines + selection.warnings))
 
 
-def _assess(selection: Selection, nonempty: list[Contest]) -> None:
+def _assess(selection: Selection, nonempty: list[PickInputs]) -> None:
     first, smooth = nonempty[0], selection.smooth
-    made = {contest: pick for contest in nonempty if (pick := selection.picks[contest.name])}
-    places = {contest: contest.epochs.tolist().index(pick.epoch) for contest, pick in made.items()}
-    judged = {contest: place for contest, place in places.items() if confidence.can_judge(contest)}
-    for contest, sure in zip(judged, confidence.confidence_in(judged, smooth=smooth), strict=True):
-        made[contest].confidence = sure
-    for contest, place in places.items():
-        if contest is first or contest.benchmarks != first.benchmarks:
-            selection.warnings += confidence.fragility(contest, place, smooth=smooth)
+    made = {inputs: pick for inputs in nonempty if (pick := selection.picks[inputs.name])}
+    places = {inputs: inputs.epochs.tolist().index(pick.epoch) for inputs, pick in made.items()}
+    judged = {inputs: place for inputs, place in places.items() if confidence.can_judge(inputs)}
+    for inputs, sure in zip(judged, confidence.confidence_in(judged, smooth=smooth), strict=True):
+        made[inputs].confidence = sure
+    for inputs, place in places.items():
+        if inputs is first or inputs.benchmarks != first.benchmarks:
+            selection.warnings += confidence.fragility(inputs, place, smooth=smooth)
     selection.notes += [*confidence.limits_of(first), confidence.OPTIMISM]
 
 

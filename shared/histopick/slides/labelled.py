@@ -7,13 +7,14 @@ from pathlib import Path
 from histopick.datasets.layouts import images_and_masks, monuseg
 from histopick.datasets.layouts.manifest import LABEL_KEYS, PATH_KEYS, filled_cell
 from histopick.datasets.listing import IMAGE_SUFFIXES, groups_in, spellings
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.files import entries, is_file, walk
 from histopick.schemas.slides import Regions
 from histopick.slides import regions
 from histopick.slides.discovery import SLIDE_SUFFIXES, find_slides
 from histopick.tables import names
 from histopick.tables.records import SPREADSHEET_SUFFIXES, Header, Records, read_records
+from histopick.text import truncated_list
 
 SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
 PATIENT_WORDS = {"patient", "subject", "case", "participant"}
@@ -102,17 +103,20 @@ def _from_table(table: Path, method: str | None) -> SlideSet | None:
             )
     if missing or not slides:
         raise InputError(
-            f"{table}: no slide file for {some(missing, 10) or 'it'} below {table.parent}. "
+            f"{table}: no slide file for {truncated_list(missing, 10) or 'it'} "
+            f"below {table.parent}. "
             "Give each one's path, or remove its row."
         )
     unlisted = [name for name in finder.slides if name not in slides]
     notes = (
-        [f"{table} does not list {some(unlisted, 10)}, so these are not used."] if unlisted else []
+        [f"{table} does not list {truncated_list(unlisted, 10)}, so these are not used."]
+        if unlisted
+        else []
     )
     unused = [name for name in records.columns if name not in (column, label_column, patient)]
     notes.append(
         f"{table.name}: the label is {label_column}, and the patient {patient or 'is not given'}."
-        + (f" Not used: {some(unused, 10)}." if unused else "")
+        + (f" Not used: {truncated_list(unused, 10)}." if unused else "")
     )
     return SlideSet(table, dict(sorted(slides.items())), records.warnings + notes)
 
@@ -135,7 +139,8 @@ def _label_column(records: Records, patient: str | None) -> str:
     if column := records.find(*LABEL_KEYS) or (others[0] if len(others) == 1 else None):
         return column
     raise InputError(
-        f"{records.source} has no label column, among {some(records.columns, 10)}. Name one so."
+        f"{records.source} has no label column, among {truncated_list(records.columns, 10)}. "
+        "Name one so."
     )
 
 
@@ -152,7 +157,7 @@ class _Finder:
     def find(self, typed: str, place: str) -> tuple[str, Path] | None:
         typed = Path(typed.replace("\\", "/")).as_posix()
         if len(found := sorted(self._named[typed.casefold()])) > 1:
-            raise InputError(f"{place}: {typed} could be {some(found)}. Give its path.")
+            raise InputError(f"{place}: {typed} could be {truncated_list(found)}. Give its path.")
         if found:
             return found[0], self.slides[found[0]]
         if not is_file(path := (self._folder / typed).resolve()):
@@ -175,7 +180,7 @@ def _outlined(source: Path) -> SlideSet | None:
     spelt = spellings(region.label for found, _ in read.values() for region in found.regions)
     notes = [f"{paired[name]}: {n} regions have no class." for name, (_, n) in read.items() if n]
     if bare := [name for name in slides if name not in paired]:
-        notes.append(f"{some(bare, 10)}: with no outlines, these are not used.")
+        notes.append(f"{truncated_list(bare, 10)}: with no outlines, these are not used.")
     for found, _ in read.values():
         for region in found.regions:
             region.label = spelt[region.label]

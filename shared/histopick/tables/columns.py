@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.schemas.selections import Role, TableOptions
 from histopick.tables import names
 from histopick.tables.table import Column, Stated
+from histopick.text import truncated_list
 
 
 def make_columns(values: Mapping[str, Array], stated: Stated) -> dict[str, Column]:
@@ -88,4 +89,6 @@ def _find(typed: str, columns: Collection[str], *, or_benchmark: bool = False) -
     if or_benchmark and (scores := [c for c in columns if names.is_of_benchmark(c, typed)]):
         return scores
     kind = "column or benchmark" if or_benchmark else "column"
-    raise InputError(f"No {kind} is named {typed!r}. The columns are: {some(columns, 30)}.")
+    raise InputError(
+        f"No {kind} is named {typed!r}. The columns are: {truncated_list(columns, 30)}."
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.schemas.common import MAX_EPOCH, MAX_VALUE
 from histopick.schemas.selections import BENCHMARK_ROLES, Axis, TableOptions
 from histopick.tables import axes, names, percent, shapes
@@ -18,6 +18,7 @@ from histopick.tables.columns import assign_roles, make_columns, standard_errors
 from histopick.tables.numbers import DecimalMark, decimal_mark, parse_number
 from histopick.tables.records import Header, Records, read_records, records_from_columns
 from histopick.tables.table import MetricTable, Stated
+from histopick.text import truncated_list
 
 EPOCH_KEYS = ("epoch", "epochs")
 STEP_KEYS = ("step", "global_step", "trainer_global_step", "steps", "iteration", "iter")
@@ -46,7 +47,7 @@ def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None)
         if not file:
             raise InputError(
                 f"{records.source} has no epoch, step, iteration or file column. "
-                f"Its columns are: {some(records.columns, 30)}."
+                f"Its columns are: {truncated_list(records.columns, 30)}."
             )
         records, note = axes.numbered_by_file(records, file, options.axis or run_axis)
         records.warnings += [] if run_axis else [note]  # a run joins on the files themselves
@@ -143,12 +144,14 @@ class _Reader:
                     steps[name][epoch] = step
         if repeated:
             self.warnings.append(
-                f"{self.index} {some(sorted(repeated))}: listed more than once, as after a "
+                f"{self.index} {truncated_list(sorted(repeated))}: listed more than once, "
+                "as after a "
                 "restart. The last value counts."
             )
         if crowded:
             self.warnings.append(
-                f"{self.index} {some(sorted(crowded))}: scored at several steps, and only the last "
+                f"{self.index} {truncated_list(sorted(crowded))}: scored at several steps, "
+                "and only the last "
                 "counts. To pick among steps, pass --axis step."
             )
         ordered = sorted(self._checkpoints(epochs, values))
@@ -168,7 +171,9 @@ class _Reader:
         scored = {step for name in self.voting for step in values[name]}
         if not (self.axis == "step" and self.epoch and scored and scored < logged):
             return logged
-        self.warnings.append(f"Left out step {some(sorted(logged - scored))}, where nothing votes.")
+        self.warnings.append(
+            f"Left out step {truncated_list(sorted(logged - scored))}, where nothing votes."
+        )
         return scored
 
     def _rows(self) -> Iterator[tuple[int, int, float, dict[str, str]]]:
@@ -185,7 +190,7 @@ class _Reader:
                 skipped.append(line)
         if skipped:
             self.warnings.append(
-                f"{self.records.source}: skipped {self.records.unit} {some(skipped)}, "
+                f"{self.records.source}: skipped {self.records.unit} {truncated_list(skipped)}, "
                 f"with no {self.index}."
             )
 

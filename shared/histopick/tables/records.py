@@ -14,8 +14,9 @@ import charset_normalizer
 from python_calamine import CalamineError, CalamineWorkbook
 
 from histopick.environment import check_limit
-from histopick.errors import InputError, from_os_error, some
+from histopick.errors import InputError, from_os_error
 from histopick.tables import names
+from histopick.text import truncated_list
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 SEPARATORS = ("\t", ";", ",", "|")
@@ -76,7 +77,9 @@ def records_from_columns(source: str, columns: Mapping[Any, Iterable[Any]]) -> R
     except TypeError:
         raise InputError(f"{source}: each column must be a list of values.") from None
     if len({len(values) for values in lists.values()}) > 1:
-        lengths = some((f"{name} has {len(values)}" for name, values in lists.items()), 10)
+        lengths = truncated_list(
+            (f"{name} has {len(values)}" for name, values in lists.items()), 10
+        )
         raise InputError(f"{source}: the columns differ in length ({lengths}).")
     rows = (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
     return _from_objects(source, enumerate(rows, start=1), unit="row")
@@ -116,7 +119,9 @@ def _from_spreadsheet(path: Path, header: Header) -> Records:
         raise _no_header(str(path), header)
     name, records = next(iter(tables.items()))
     if len(tables) > 1:
-        records.warnings.append(f"Sheets {some(tables)} each hold a table; only {name} was read.")
+        records.warnings.append(
+            f"Sheets {truncated_list(tables)} each hold a table; only {name} was read."
+        )
     return records
 
 
@@ -145,7 +150,9 @@ def _below_header(
 ) -> Records:
     records = Records(source, [], [name for name in header if name], unit)
     if repeated := [name for name, count in Counter(records.columns).items() if count > 1]:
-        raise InputError(f"{source} has more than one column named {some(repeated)}. Rename them.")
+        raise InputError(
+            f"{source} has more than one column named {truncated_list(repeated)}. Rename them."
+        )
     for line, row in rows:
         cells = [cell.strip() for cell in row]
         if line <= header_line or cells == header:  # files joined with `cat` repeat the header
@@ -204,7 +211,9 @@ def _from_json_lines(source: str, lines: list[str], whole_file_error: Exception)
         raise InputError(f"{source} is not valid JSON: {whole_file_error}.")
     records = _from_objects(source, objects, unit="line")
     if skipped := sorted(broken + other):
-        records.warnings.append(f"{source}: skipped line {some(skipped)}: not a JSON object.")
+        records.warnings.append(
+            f"{source}: skipped line {truncated_list(skipped)}: not a JSON object."
+        )
     return records
 
 

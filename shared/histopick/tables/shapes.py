@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.schemas.selections import TableOptions
 from histopick.tables import names
 from histopick.tables.records import Records
+from histopick.text import truncated_list
 
 
 def widened(records: Records, index_keys: tuple[str, ...]) -> Records:
@@ -92,12 +93,13 @@ def require_one_wandb_run(records: Records, options: TableOptions) -> list[str]:
     names_runs = is_wandbs or any(map(names.dataset_of, shared))
     if len(every) > 1 and names_runs and not is_stated:
         raise _several_runs(records, every)
-    warning = f"{some(every)} were taken for benchmarks. If they are runs, keep one."
+    warning = f"{truncated_list(every)} were taken for benchmarks. If they are runs, keep one."
     return [warning] if shared else []
 
 
 def _several_runs(records: Records, runs: Iterable[str]) -> InputError:
     return InputError(
-        f"{records.source} holds several runs ({some(runs)}): Weights & Biases names its columns "
+        f"{records.source} holds several runs ({truncated_list(runs)}): "
+        "Weights & Biases names its columns "
         "`RUN - METRIC`. Export only one run; or, if those are benchmarks, join the names with _."
     )

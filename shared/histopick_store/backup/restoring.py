@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Table, delete, func, inspect, select, text, update
 from sqlalchemy.orm import Session
 
-from histopick.errors import ConflictError, DamagedError, InputError, some
+from histopick.errors import ConflictError, DamagedError, InputError
 from histopick.reporting import Reporter
+from histopick.text import truncated_list
 from histopick_store import schema
 from histopick_store.backup.snapshots import (
     TABLES,
@@ -119,7 +120,8 @@ def _refuse_taken_names(source: Connection, db: Session, teams: dict[int, int]) 
         wanted = ((teams[team], name) for team, name, _ in source.execute(named))
         if taken := [known[each] for each in wanted if each in known]:
             raise ConflictError(
-                f"The {table.__tablename__} {some(taken)} exist already, so nothing was restored. "
+                f"The {table.__tablename__} {truncated_list(taken)} exist already, "
+                "so nothing was restored. "
                 "Restore into empty stores, or bring back lost files alone with --blobs-only."
             )
 

@@ -12,8 +12,9 @@ from typing import IO, Any
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from histopick.errors import DamagedError, InputError, NotFoundError, some
+from histopick.errors import DamagedError, InputError, NotFoundError
 from histopick.files import CHUNK_BYTES, atomic_write, digest_of_file, read_range
+from histopick.text import truncated_list
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.objects import Objects
 from histopick_store.database import insert
@@ -42,7 +43,7 @@ def require(db: Session, team: int, digests: Collection[str], field: str) -> dic
     """Hold the blobs that a request refers to, which must all be stored."""
     sizes = hold(db, team, digests)
     if missing := [digest for digest in digests if digest not in sizes]:
-        raise InputError(f"{field}: upload {some(missing, 2)} first, to /v1/uploads.")
+        raise InputError(f"{field}: upload {truncated_list(missing, 2)} first, to /v1/uploads.")
     return sizes
 
 

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from histopick.errors import HistopickError, describe_invalid
+from histopick.errors import HistopickError
+from histopick.schemas.invalid import describe_invalid
 from histopick_store.logs import log
 
 

@@ -13,9 +13,10 @@ from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import Message
 
 from histopick.environment import check_limit
-from histopick.errors import ForbiddenError, InputError, UnavailableError, some
+from histopick.errors import ForbiddenError, InputError, UnavailableError
 from histopick.schemas.common import MAX_EPOCH, MAX_ID
 from histopick.schemas.teams import TokenRole
+from histopick.text import truncated_list
 from histopick_store.access import Caller
 from histopick_store.web.problems import Problem
 
@@ -79,7 +80,9 @@ class _ClosedRoute(APIRoute):
             caller = request.state.caller = await _authenticated(request)
             caller.require(stated_role or ("reader" if request.method == "GET" else "writer"))
             if request.method != "GET" and (unknown := request.query_params.keys() - parameters):
-                raise InputError(f"{some(unknown)}: no such parameter; check its spelling.")
+                raise InputError(
+                    f"{truncated_list(unknown)}: no such parameter; check its spelling."
+                )
             if self.body_field:
                 request = await _with_bounded_json(request)
             return await (handle(request) if transfers else in_time(request, handle(request)))

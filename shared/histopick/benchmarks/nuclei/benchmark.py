@@ -12,10 +12,10 @@ from histopick.benchmarks.nuclei.light import LightSegmenter
 from histopick.benchmarks.nuclei.paper import PaperSegmenter
 from histopick.benchmarks.nuclei.samples import Samples
 from histopick.datasets.splits import Partition
-from histopick.evaluation.outcome import Outcome
 from histopick.evaluation.task import Task
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores.instances import Overlaps
+from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Predictions, mean_of, score
 
 METRICS = {name: mean_of(name) for name in ("aji", "pq", "dice")}
@@ -25,7 +25,7 @@ MPP_BETWEEN_40X_AND_20X = 0.35
 
 
 def evaluate(task: Task, settings: NucleiSettings) -> Outcome:
-    index = task.dataset.index.first(settings.tiles)
+    index = task.index(settings.tiles)
     splits = planning.splits(index, settings, task.seed)
     repeats, pictures = zip(*(_predict(task, parts, settings) for parts in splits), strict=True)
     outcome = score(repeats, METRICS, index.groups, task.seed)
@@ -37,7 +37,7 @@ def _predict(
     task: Task, parts: Partition, settings: NucleiSettings
 ) -> tuple[Predictions, dict[str, bytes]]:
     """Each test image's scores, and overlays of the first few."""
-    samples = Samples(task.dataset, settings, task.branch.architecture.patch)
+    samples = Samples(task.dataset, settings, task.embedder.vit.architecture.patch)
     segmenter = (
         LightSegmenter(task, samples, settings.light, parts.seed)
         if settings.decoder == "light"

@@ -13,9 +13,10 @@ from histopick.datasets.listing import (
     split_folders,
     unwrapped,
 )
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.files import entries
 from histopick.schemas.datasets import Split
+from histopick.text import truncated_list
 
 CRC_TRAIN, CRC_TEST = "nct-crc-he-100k", "crc-val-he-7k"
 CRC_MPP = 0.5
@@ -48,7 +49,7 @@ def _split_folders(source: Path, top: Path, notes: list[str]) -> dict[Path, Spli
         return {source: "train", beside: "test"}
     splits = split_folders(top)
     if splits and (others := [p.name for p in entries(top) if p.is_dir() and p not in splits]):
-        notes.append(f"{top}: {some(others)} is no split, and is not used.")
+        notes.append(f"{top}: {truncated_list(others)} is no split, and is not used.")
     return dict(splits)
 
 
@@ -56,7 +57,7 @@ def _class_folders(parent: Path, notes: list[str]) -> list[Path]:
     folders = [path for path in entries(parent) if path.is_dir()]
     filled = [folder for folder in folders if any(images_below(folder, folder))]
     if empty := [folder.name for folder in folders if folder not in filled]:
-        notes.append(f"{parent}: {some(empty)} holds no images, and is not a class.")
+        notes.append(f"{parent}: {truncated_list(empty)} holds no images, and is not a class.")
     if strays := [p.name for p in entries(parent) if p.suffix.lower() in IMAGE_SUFFIXES]:
-        notes.append(f"{parent}: {some(strays)} is in no class folder, and is not used.")
+        notes.append(f"{parent}: {truncated_list(strays)} is in no class folder, and is not used.")
     return filled

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from histopick.datasets.listing import IMAGE_SUFFIXES, Item
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.files import walk
 from histopick.schemas.datasets import Split
+from histopick.text import truncated_list
 
 _MASK_ENDING = re.compile(r"[_-](masks?|labels?|inst|instances?|seg|gt)$")
 
@@ -24,12 +25,13 @@ def paired(
             raise InputError(f"{labels[stem]} and {path} belong to the same image. Keep one.")
     if alone := [path for stem, path in pictures.items() if stem not in labels]:
         raise InputError(
-            f"{some(alone)}: no {'/'.join(suffixes)} file of that name is in {masks}. "
+            f"{truncated_list(alone)}: no {'/'.join(suffixes)} file of that name is in {masks}. "
             "Add it, or remove the image."
         )
     if alone := [path for stem, path in labels.items() if stem not in pictures]:
         raise InputError(
-            f"{some(alone)}: no image of that name is in {images}. Add it, or remove this file."
+            f"{truncated_list(alone)}: no image of that name is in {images}. Add it, "
+            "or remove this file."
         )
     for stem, picture in pictures.items():
         image, mask = (file.relative_to(root).as_posix() for file in (picture, labels[stem]))

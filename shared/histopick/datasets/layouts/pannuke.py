@@ -8,8 +8,9 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.datasets.listing import Item, Listing, unwrapped
 from histopick.datasets.masks import open_npy, renumbered
-from histopick.errors import InputError, some
+from histopick.errors import InputError
 from histopick.files import entries, walk
+from histopick.text import truncated_list
 
 PANNUKE_MPP = 0.25
 NUCLEUS_CHANNELS = 5  # one for each type of cell; the sixth is the background
@@ -27,12 +28,15 @@ def read(source: Path) -> Listing | None:
     numbers = range(3) if 0 in folds else range(1, 4)
     if missing := [f"fold {number}" for number in numbers if number not in folds]:
         raise InputError(
-            f"{source} lacks PanNuke's {some(missing)}. Give the folder that holds all three folds."
+            f"{source} lacks PanNuke's {truncated_list(missing)}. "
+            "Give the folder that holds all three folds."
         )
     items = []
     for number in numbers:
         if absent := {"images.npy", "masks.npy"} - arrays[number].keys():
-            raise InputError(f"{folds[number]} has no {some(sorted(absent))}. Unpack it again.")
+            raise InputError(
+                f"{folds[number]} has no {truncated_list(sorted(absent))}. Unpack it again."
+            )
         images, masks = arrays[number]["images.npy"], arrays[number]["masks.npy"]
         path, mask = (file.relative_to(source).as_posix() for file in (images, masks))
         items += [

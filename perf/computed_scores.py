@@ -1,0 +1,49 @@
+"""The recommendation on scores that histopick computes, with a known truth.
+
+The features are DINOv2's, of the Kather tiles. Nothing was tuned on these seeds.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+import torch
+
+from histopick.selection.selecting import make_selection
+from perf.drifting_features import CHECKPOINTS, STRENGTHS, Population, strengths_of
+from perf.simulated_runs import FIRST_SEED, mean, report_coverage
+from perf.simulation import against_the_truth
+from perf.timing import KATHER, in_parallel, kept_folder, print_means, real_data, report
+
+RUNS = {"rising": 30, "peaking": 80, "faint": 30, "collapsing": 60, "flat": 40}
+
+
+def population() -> Population:
+    if not (file := kept_folder() / "kather-dinov2.npz").exists():
+        embed = ["embed", "hf:facebook/dinov2-small", real_data() / KATHER, "-o", file]
+        subprocess.run([sys.executable, "-m", "histopick_cli", *embed], check=True)
+    stored = np.load(file)
+    return Population(stored["features"], np.char.partition(stored["paths"], "/")[:, 0])
+
+
+def true_score(strength: float) -> float:
+    return tiles.true_score(strength)
+
+
+def measure(case: tuple[str, int]) -> dict[str, float]:
+    strengths = strengths_of(*case)
+    recommended = make_selection(tiles.measured(strengths, case[1])).recommended
+    truth = np.interp(strengths, STRENGTHS, truths)
+    return against_the_truth(recommended, np.arange(1, CHECKPOINTS + 1), truth)
+
+
+torch.set_num_threads(1)
+tiles = population()
+truths = in_parallel(true_score, STRENGTHS)
+runs = {
+    family: in_parallel(measure, [(family, FIRST_SEED + n) for n in range(count)])
+    for family, count in RUNS.items()
+}
+print_means(runs)
+report_coverage(runs)
+report("`clear` on flat runs", [100 * mean(runs["flat"], "clear")], "%", at_most=5)

@@ -1,0 +1,73 @@
+"""What each stage of an evaluation costs on this machine, from a few seconds of timing."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from histopick import encoders
+from histopick.arrays import Array
+from histopick.benchmarks.nuclei.planning import DECODER_STAGE, TOKEN_STAGE
+from histopick.datasets.augment import Augmentation
+from histopick.encoders.checkpoint import read_checkpoint
+from histopick.encoders.embedding import Embedder, best_device
+from histopick.environment import cores
+from histopick.schemas.datasets import TILE_SIZE
+from histopick.schemas.settings import EncoderSettings, Precision
+
+TIMING_SECONDS = 0.7
+
+
+@dataclass(frozen=True)
+class Costs:
+    embedder: Embedder
+
+    def seconds(self, jobs: Sequence[Mapping[str, int]]) -> float:
+        work = sum(map(Counter, jobs), Counter[str]())
+        decoding = sum(amount for stage, amount in work.items() if stage.startswith(DECODER_STAGE))
+        total = (sum(work.values()) - decoding) * _pass_seconds(self.embedder)
+        if decoding:  # which is counted in passes of a ViT-S
+            total += decoding * _pass_seconds(Embedder(encoders.create("vit_small").eval()))
+        if views := work.get("views"):
+            augment, random, tile = Augmentation(), np.random.default_rng(0), _tiles(1)[0]
+            total += views * _seconds_each(lambda: augment(tile, random)) / cores()
+        return total
+
+    def disk_bytes(self, jobs: Sequence[Mapping[str, int]]) -> int:
+        """Features are kept. A nuclei benchmark's tokens stay only until it has its score."""
+        shape, stages = self.embedder.vit.architecture, [s for job in jobs for s in job.items()]
+        kept = sum(n for stage, n in stages if not stage.startswith((DECODER_STAGE, TOKEN_STAGE)))
+        passing = max((n for stage, n in stages if stage.startswith(TOKEN_STAGE)), default=0)
+        # float32 features; four float16 maps of tokens
+        return shape.width * (4 * kept + 4 * 2 * passing * (TILE_SIZE // shape.patch) ** 2)
+
+
+def measure_costs(
+    checkpoint: Path, branch: str, overrides: EncoderSettings, precision: Precision
+) -> Costs:
+    can_run = precision != "float16" or best_device().type == "cuda"
+    encoder = read_checkpoint(checkpoint).branch(branch).encoder(overrides)
+    return Costs(Embedder(encoder, precision if can_run else "float32"))
+
+
+def _pass_seconds(embedder: Embedder) -> float:
+    tiles = _tiles(embedder.batch_tiles * embedder.threads)
+    return _seconds_each(lambda: embedder.class_tokens(tiles)) / len(tiles)
+
+
+def _tiles(count: int) -> Array:
+    return np.random.default_rng(0).integers(
+        256, size=(count, TILE_SIZE, TILE_SIZE, 3), dtype=np.uint8
+    )
+
+
+def _seconds_each(work: Callable[[], object]) -> float:
+    work()  # warms up
+    started, count = time.monotonic(), 0
+    while (elapsed := time.monotonic() - started) < TIMING_SECONDS:
+        work()
+        count += 1
+    return elapsed / count

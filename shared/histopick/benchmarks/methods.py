@@ -1,0 +1,107 @@
+"""The built-in rank metrics and benchmarks. pyproject.toml registers them, as a plug-in's does."""
+
+from histopick.benchmarks.nuclei import planning
+from histopick.datasets.splits import slide_splits
+from histopick.evaluation.methods import Method
+from histopick.schemas.datasets import Index, Manifest
+from histopick.schemas.settings import (
+    AttentionSettings,
+    LidarSettings,
+    LinearSettings,
+    LogisticSettings,
+    NucleiSettings,
+    RankSettings,
+    SlideSettings,
+)
+
+
+def _embeds_views(settings: LidarSettings, manifest: Manifest) -> dict[str, int]:
+    return {"views": manifest.sample_size(settings.tiles) * settings.views}
+
+
+def _embeds_bags(settings: AttentionSettings, manifest: Manifest) -> dict[str, int]:
+    counts = [shard.count for shard in manifest.shards_for(settings.tiles)]
+    return {"bags": sum(min(count, settings.tiles_per_image or count) for count in counts)}
+
+
+def _embeds_slides(settings: SlideSettings, manifest: Manifest) -> dict[str, int]:
+    return {"slides": sum(slide.tiles for slide in manifest.slides)}
+
+
+def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]:
+    slide_splits(index, settings, seed)
+    return [] if index.groups else ["it names no patients, so one may have slides on both sides."]
+
+
+_RANK, _FEW_TILES = "histopick.benchmarks.rank", {"tiles": 2_000}
+
+rankme = Method(
+    "rank", f"{_RANK}:rankme", "rankme", settings=RankSettings, section="rank", quick=_FEW_TILES
+)
+alpha_req = Method(
+    "rank",
+    f"{_RANK}:alpha_req",
+    "alpha_req",
+    direction="near_one",
+    settings=RankSettings,
+    section="rank",
+    quick=_FEW_TILES,
+)
+lidar = Method(
+    "rank",
+    f"{_RANK}:lidar",
+    "lidar",
+    settings=LidarSettings,
+    quick={"tiles": 256, "views": 4},
+    work=_embeds_views,
+)
+linear = Method(
+    "classification",
+    "histopick.benchmarks.linear:evaluate",
+    "f1",
+    extras=("balanced_accuracy", "auc", "knn_accuracy", "ece"),
+    settings=LinearSettings,
+    quick={"tiles": 5_000},
+)
+attention = Method(
+    "classification",
+    "histopick.benchmarks.attention:evaluate",
+    "f1",
+    extras=("balanced_accuracy", "auc", "ece"),
+    settings=AttentionSettings,
+    quick={"tiles_per_image": 12},
+    kinds=("bags",),
+    work=_embeds_bags,
+)
+logistic = Method(
+    "classification",
+    "histopick.benchmarks.logistic:evaluate",
+    "auc",
+    extras=("f1", "balanced_accuracy", "ece"),
+    settings=LogisticSettings,
+    quick={"tiles": 5_000},
+)
+slide = Method(
+    "classification",
+    "histopick.benchmarks.slide:evaluate",
+    "auc",
+    settings=SlideSettings,
+    quick={"weight_decays": [1e-3]},
+    is_cheap=False,
+    kinds=("slides",),
+    work=_embeds_slides,
+    check=_check_slides,
+)
+nuclei = Method(
+    "segmentation",
+    "histopick.benchmarks.nuclei.benchmark:evaluate",
+    "aji",
+    extras=("pq", "dice"),
+    settings=NucleiSettings,
+    quick={"tiles": 500, "decoder": "light"},
+    is_cheap=False,
+    kinds=("nuclei",),
+    work=planning.work,
+    check=planning.check,
+    variants=planning.variants,
+)

@@ -1,0 +1,54 @@
+"""Datasets as users name them: registered ones, or paths that become such."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from histopick.client.api import Api
+from histopick.datasets.layouts import read_dataset
+from histopick.datasets.packing import Packer
+from histopick.environment import limits
+from histopick.errors import InputError, NotFoundError
+from histopick.evaluation.drafting import Data, absolute
+from histopick.files import digest_of
+from histopick.schemas.datasets import DatasetInfo, Manifest
+
+
+def locate(api: Api, data: Data) -> DatasetInfo | Path:
+    """A registered dataset of that name, or else a path."""
+    might_be_name = isinstance(data, str) and data == Path(data).name and data != ".."
+    if might_be_name and api.datasets(str(data)):
+        return api.dataset(str(data))
+    path = absolute(data)
+    if not (data and path.exists()):
+        with suppress(InputError):
+            return api.dataset(os.fspath(data))  # TEAM/NAME
+        raise NotFoundError(
+            f"{os.fspath(data)!r} is neither a path nor a dataset. See `histopick dataset list`."
+        )
+    return path
+
+
+def dataset_name(source: Path, manifest: Manifest) -> str:
+    """From its path and its contents."""
+    stem = source.name[: limits().max_name_characters // 2]
+    stem = "".join(c if c.isprintable() and c != "\\" else "_" for c in stem).strip()
+    digest = digest_of(manifest.model_dump(mode="json", exclude_defaults=True))
+    return f"{stem}-{digest[:8]}"
+
+
+def register(api: Api, source: Path, manifest: Manifest) -> DatasetInfo:
+    return api.create_dataset(dataset_name(source, manifest), manifest)
+
+
+def training_tiles(api: Api, data: Data, skip_corrupt: bool) -> DatasetInfo:
+    """A registered dataset, or all of a folder, which is packed as JPEG."""
+    found = locate(api, data)
+    if isinstance(found, Path):
+        packer = Packer(api.transfers, api.memo, api.reporter, skip_corrupt, for_training=True)
+        return register(api, found, packer.pack(read_dataset(found, labelled=False).sample(None)))
+    if found.manifest.unpacked and not found.manifest.training:
+        api.reporter.note(
+            f"{found.name} holds a sample of {found.count:,} tiles. Give its folder to use all."
+        )
+    return found

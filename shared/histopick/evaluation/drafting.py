@@ -1,0 +1,142 @@
+"""From a suite as users give it, with paths, to the samples that are to be packed."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import StrictBool, StrictStr, field_validator
+
+from histopick.datasets.layouts import read_dataset
+from histopick.datasets.listing import Item, Listing, Sample, index_of
+from histopick.datasets.packing import SHARD_TILES
+from histopick.errors import InputError
+from histopick.evaluation.config import evaluation_config, resolve, section_of
+from histopick.evaluation.methods import method_named
+from histopick.evaluation.planning import benchmark_method
+from histopick.evaluation.review import check_data
+from histopick.reporting import Reporter
+from histopick.schemas.common import Request
+from histopick.schemas.datasets import DatasetKind
+from histopick.schemas.suites import Suite
+
+Data = str | os.PathLike[str]
+Namer = Callable[[Data, str | None, bool], str]  # of data, given its method and if it has labels
+
+
+class SuiteOptions(Request):
+    """The options of `evaluate` and `set_suite`. What is None stays as the run has it."""
+
+    tiles: StrictStr | Path | None = None
+    benchmarks: dict[str, StrictStr | Path] | None = None
+    held_out: dict[str, StrictStr | Path] | None = None
+    profile: str | None = None
+    branch: str | None = None
+    rank_metrics: list[str] | None = None
+    mpp: list[float] | None = None
+    budget: int | None = None
+    config: dict[str, Any] | StrictStr | Path | None = None
+    group_regex: str | None = None
+    skip_corrupt: StrictBool = False
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of a function that has some of these."""
+        return cls.checked(
+            {name: arguments[name] for name in cls.model_fields if name in arguments}
+        )
+
+    @field_validator("rank_metrics", "mpp", mode="before")
+    @classmethod
+    def _one_may_stand_alone(cls, value: object) -> object:
+        return [value] if isinstance(value, str | int | float) else value
+
+    def laid_over(self, current: Suite | None, name_of: Namer) -> Suite:
+        fields = current.model_dump() if current else {}
+        fields |= self.model_dump(include={*Suite.model_fields}, exclude_none=True)
+        if self.config is not None:
+            fields["config"] = evaluation_config(self.config)
+        for part, tasks in (("benchmarks", self.benchmarks), ("held_out", self.held_out)):
+            if tasks is not None:
+                fields[part] = {
+                    name: {"dataset": name_of(data, method or None, True), "method": method or None}
+                    for key, data in tasks.items()
+                    for name, _, method in [key.partition(":")]
+                }
+                if len(fields[part]) < len(tasks):
+                    raise InputError("Two benchmarks have the same name. Rename one.")
+        if self.tiles is not None:
+            fields["tiles"] = name_of(self.tiles, None, False)
+        return Suite.checked(fields)
+
+
+@dataclass
+class Folders:
+    """Those that a suite names, under provisional names."""
+
+    reporter: Reporter
+    listings: dict[str, Listing] = field(default_factory=dict)
+
+    def add(self, path: Path, method: str | None, labelled: bool) -> str:
+        listing = read_dataset(path, labelled=labelled)
+        listing = listing.as_kind(method_named(method, is_rank=False).kinds if method else ())
+        for name, known in self.listings.items():
+            # A benchmark's tiles can serve the rank metrics too, and are then embedded once.
+            if known.source == path and known.kind == (listing.kind if labelled else "classes"):
+                return name
+        self.listings[name := f"(unpacked {len(self.listings) + 1})"] = listing
+        return name
+
+    def samples(
+        self, suite: Suite, group_regex: str | None, *, is_matched: bool = False
+    ) -> dict[str, Sample]:
+        """Checked against their benchmarks. `is_matched` if the regex found groups elsewhere."""
+        samples = {name: self._sample(suite, name) for name in self.listings}
+        if group_regex:
+            used = {benchmark.dataset for benchmark in suite.tasks().values()} & samples.keys()
+            grouped = {name: s for name in used if (s := samples[name].grouped_by(group_regex))}
+            if not (grouped or is_matched):
+                raise InputError(
+                    "--group-regex matches no file of any benchmark folder. It applies to those "
+                    "that --benchmark and --held-out give with it; a registered dataset keeps its "
+                    "groups."
+                )
+            samples |= grouped
+        for name, sample in samples.items():
+            check_items(suite, name, sample.listing.kind, sample.listing.source, sample.items)
+        return samples
+
+    def _sample(self, suite: Suite, name: str) -> Sample:
+        """As many items as the suite will use, in whole shards so that other suites share them."""
+        listing, settings = self.listings[name], resolve(suite.profile, suite.config)
+        for note in listing.notes:
+            self.reporter.note(note)
+        if listing.kind == "tiles" and any(b.dataset == name for b in suite.tasks().values()):
+            listing.sample(1)  # an empty folder is a likelier mistake than a lack of labels
+        methods = [*_methods_on(suite, name, listing.kind, listing.source)]
+        methods += [
+            m for m in suite.rank_metrics if name == suite.tiles and method_named(m, is_rank=True)
+        ]
+        sizes = [section_of(settings, method).tiles for method in methods]
+        if None in sizes:
+            return listing.sample(None)
+        unit = 1 if listing.kind == "bags" else SHARD_TILES
+        return listing.sample(math.ceil(max(filter(None, sizes)) / unit) * unit)
+
+
+def check_items(
+    suite: Suite, name: str, kind: DatasetKind, source: Path, items: list[Item]
+) -> None:
+    for method in _methods_on(suite, name, kind, source):
+        check_data(method, index_of(items), resolve(suite.profile, suite.config), source)
+
+
+def _methods_on(suite: Suite, dataset: str, kind: DatasetKind, source: Path) -> Iterable[str]:
+    tasks = suite.tasks().items()
+    return (benchmark_method(n, t.method, kind, source) for n, t in tasks if t.dataset == dataset)
+
+
+def absolute(data: Data) -> Path:
+    return Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100 (links stay as named)

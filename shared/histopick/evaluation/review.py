@@ -1,0 +1,70 @@
+"""Whether a suite's data can serve it, and what the reader of its scores must know."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from histopick.errors import InputError
+from histopick.evaluation.config import resolve, section_of
+from histopick.evaluation.methods import method_named
+from histopick.evaluation.planning import wanted_by
+from histopick.schemas.datasets import Index, Manifest, Shard
+from histopick.schemas.settings import Settings
+from histopick.schemas.suites import HELD_OUT, Suite
+from histopick.text import truncated_list
+
+
+def review(
+    suite: Suite, manifests: Mapping[str, Manifest], index_of: Callable[[str], Index]
+) -> list[str]:
+    """Refuse data that cannot serve its benchmark, and list what the scores' reader must know."""
+    settings = resolve(suite.profile, suite.config)
+    warnings = []
+    for name, method_name, dataset, section, silenced in wanted_by(suite, manifests):
+        method, manifest = method_named(method_name), manifests[dataset]
+        warnings += [silenced] if silenced else []
+        if name.startswith(HELD_OUT):
+            warnings += [
+                f"{name} has tiles of the {other} benchmark, so it is not held out."
+                for other, benchmark in suite.benchmarks.items()
+                if overlap(manifest.shards, manifests[benchmark.dataset].shards)
+            ]
+        elif method.role != "rank" and len(suite.mpp) == 1 and manifest.mpp is None:
+            warnings.append(f"{name} states no µm/px, so it votes whatever its magnification.")
+        if manifest.tiling and manifest.tiling != settings.benchmark_slides:
+            cut = truncated_list(f"{key} = {value}" for key, value in manifest.tiling if value)
+            warnings.append(f"{name} was tiled before, with {cut}, and is used as it is.")
+        if method.role != "rank":
+            found = check_data(
+                method_name, index_of(dataset), settings, f"Benchmark {name} ({dataset})"
+            )
+            warnings += [f"{name}: {warning}" for warning in found]
+        if method.role == "rank" and (
+            manifest.count < 2 or manifest.kind not in ("tiles", "classes")
+        ):
+            raise InputError(f"Rank metrics need many tiles, and {dataset} is not a set of tiles.")
+        if manifest.unpacked and (section.tiles is None or manifest.count < 0.99 * section.tiles):
+            warnings.append(
+                f"{name}: only {manifest.count:,} items of {dataset} were packed, fewer than the "
+                f"{suite.profile} profile takes. Give the folder again to use more."
+            )
+        if (
+            method.role != "rank"
+            and suite.tiles
+            and overlap(manifests[suite.tiles].shards, manifest.shards)
+        ):
+            warnings.append(
+                f"The rank tiles are also the {name} benchmark's. The method expects unlabelled "
+                "tiles that were held out of pre-training."
+            )
+    return warnings
+
+
+def check_data(method: str, index: Index, settings: Settings, subject: object) -> list[str]:
+    section = section_of(settings, method)
+    try:
+        return method_named(method).check(index.first(section.tiles), section, settings.seed)
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
+
+
+def overlap(first: Iterable[Shard], second: Iterable[Shard]) -> bool:
+    return not {shard.digest for shard in first}.isdisjoint(shard.digest for shard in second)

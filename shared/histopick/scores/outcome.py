@@ -1,0 +1,21 @@
+"""What a method gives back for one checkpoint on one dataset."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from histopick.arrays import Array
+
+
+@dataclass
+class Outcome:
+    """A method's scores, by name. `score` makes one that also holds their noise."""
+
+    scores: dict[str, float]
+    details: dict[str, Any] = field(default_factory=dict)
+    samples: dict[str, Array] = field(default_factory=dict)  # per-sample outcomes, stored as a blob
+    files: dict[str, bytes] = field(default_factory=dict)  # pictures to keep, by name
+    resampled: list[float] = field(default_factory=list)  # the main score, on resampled test sets
+    repeated: list[float] = field(default_factory=list)  # and in each repeat
+    warnings: list[str] = field(default_factory=list)
+    # What the file, and not the protocol, decided. Scores of different variants do not compare.
+    variant: str = ""

@@ -1,0 +1,73 @@
+"""A selection as Python shows it: at a prompt, in a notebook and as a DataFrame."""
+
+from typing import TYPE_CHECKING, Self
+
+from rich.cells import cell_len
+
+from histopick.schemas import selections
+from histopick.wording import grounds, number
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Selection(selections.Selection):
+    @classmethod
+    def of(cls, selection: selections.Selection) -> Self:
+        return cls(**dict(selection))
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each checkpoint, indexed by its epoch or step, and a column for each metric."""
+        import pandas  # slow to import
+
+        index = pandas.Index(self.table["epoch"], name=self.axis)
+        return pandas.DataFrame(
+            {name: self.table[name] for name in self.columns}, index, dtype=float
+        )
+
+    def __repr__(self) -> str:
+        rows = self._summary()
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)
+            ).rstrip()
+            for row in rows
+        ]
+        return "\n".join(
+            [*self._headline(), "", *lines, *(["", *self._caveats()] if self._caveats() else [])]
+        )
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def _repr_html_(self) -> str:
+        from histopick.charts.figures import selection_figures  # the renderer is slow to import
+        from histopick.charts.rendering import MEDIA_TYPES, rendered
+        from histopick.pages import data_url, render
+
+        spec = selection_figures(self).get("metrics") if self.table["epoch"] else None
+        chart = spec and data_url(rendered(spec, "svg"), MEDIA_TYPES["svg"])
+        parts = {"headline": self._headline(), "rows": self._summary(), "warnings": self._caveats()}
+        return render("notebook.html", chart=chart, axis=self.axis, **parts)
+
+    def _headline(self) -> list[str]:
+        if not (best := self.recommended):
+            return ["No checkpoint has a benchmark score yet."]
+        file, due = f" ({best.file})" if best.file else "", ", for now" if self.provisional else ""
+        return [f"Use {self.axis} {best.epoch}{file}{due}.", *grounds(self, best)]
+
+    def _summary(self) -> list[list[str]]:
+        """A column for each choice and for the final checkpoint, and a row for each metric."""
+        chosen: dict[str, int] = {name: choice.epoch for name, choice in self.choices().items()}
+        chosen |= {"final": self.recommended.final_epoch} if self.recommended else {}
+        places = [self.table["epoch"].index(epoch) for epoch in chosen.values()]
+        shown = [name for name, role in self.columns.items() if role != "ignored"] + self.held_out()
+        return [
+            ["", *chosen],
+            [self.axis, *map(str, chosen.values())],
+            *([name, *(number(self.table[name][row]) for row in places)] for name in shown),
+        ]
+
+    def _caveats(self) -> list[str]:
+        return [*(f"Error: {p}" for p in self.problems), *(f"Warning: {w}" for w in self.warnings)]

@@ -1,0 +1,71 @@
+"""Runs and reference models, side by side."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from histopick.client import Client
+from histopick.client.aliases import resolver
+from histopick.client.scan import CheckpointScan, default_run_name
+from histopick.encoders.discovery import STORED, find_one_checkpoint
+from histopick.errors import InputError, NotFoundError
+from histopick.files import as_path
+from histopick.schemas.comparisons import Comparison
+from histopick.workflows.evaluation import Source, settle
+from histopick.workflows.selection import connected
+
+
+def compare(*sources: Source | Iterable[Source], client: Client | None = None) -> Comparison:
+    """Set each run's recommendation, picks and final checkpoint beside reference models.
+
+        >>> [row.pick for row in histopick.compare("luad").rows]
+        ['recommended', 'final']
+
+    Args:
+        sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL` or a path. A reference
+            is evaluated on the first run's benchmarks and held-out tasks.
+        client: By default, one for `HISTOPICK_URL` or else for this machine's home.
+    """
+    lists = (s if isinstance(s, Iterable) and not isinstance(s, str) else [s] for s in sources)
+    names = [as_path(source, "A run or a model") for each in lists for source in each]
+    with connected(client) as client:
+        runs = {source: _run_id(client, source) for source in names}
+        if (first := next(filter(None, runs.values()), None)) is None:
+            raise InputError("Name a run too, whose suite the reference models are evaluated on.")
+        problems: list[str] = []
+        ids = [run or _reference(client, source, first, problems) for source, run in runs.items()]
+        return client.api.comparison(ids).model_copy(update={"problems": problems})
+
+
+def _run_id(client: Client, source: str) -> int | None:
+    """None for a reference model."""
+    if source.startswith(("hf:", "random:")) or STORED.fullmatch(source):
+        return None
+    with suppress(InputError):
+        return client.api.run(source).id
+    if not Path(source).exists():
+        raise NotFoundError(f"{source} is neither a run nor a model. See `histopick run list`.")
+    return None
+
+
+def _reference(client: Client, source: str, like: int, problems: list[str]) -> int:
+    api, info = client.api, client.api.run_info(like)
+    if info.suite is None or not info.suite.tasks():
+        raise InputError(f"Run {info.name} has no benchmarks to evaluate {source} on.")
+    scan = CheckpointScan(api, [find_one_checkpoint(source, resolver(api))])
+    if (saved := next(scan.epochs(), None)) is None:
+        raise InputError(scan.problems[0])
+    run = client.run(f"reference-{default_run_name(source)}")
+    # It keeps its own pixel statistics and pooling, and is judged at every magnification.
+    config = {key: value for key, value in info.suite.config.items() if key != "encoder"}
+    config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
+    changes: dict[str, object] = {"tiles": None, "mpp": [], "budget": 0, "config": config}
+    suite = info.suite.model_copy(update=changes)
+    if not info.own:
+        suite = suite.renamed(
+            {n: f"{info.team}/{n}" for n in suite.dataset_names() if "/" not in n}
+        )
+    api.put_suite(run.id, suite)
+    api.put_checkpoint(run.id, 0, saved.update.model_copy(update={"replace": True}))
+    problems += settle(client, run).problems
+    return run.id

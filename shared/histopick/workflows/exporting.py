@@ -1,0 +1,84 @@
+"""A chosen encoder as files, with a card of how it was chosen."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+from pydantic import BaseModel
+
+from histopick.client import Client
+from histopick.client.aliases import stored_checkpoint
+from histopick.encoders.checkpoint import read_checkpoint
+from histopick.encoders.export import FILES
+from histopick.encoders.export import export as write_export
+from histopick.errors import InputError
+from histopick.files import as_path
+from histopick.schemas.selections import AliasName, Axis, SelectionRequest
+from histopick.text import listed
+from histopick.workflows.model_card import provenance
+from histopick.workflows.selection import connected
+
+
+class Exported(BaseModel):
+    epoch: int
+    axis: Axis
+    files: list[Path]
+
+
+def export(
+    run: str,
+    output: str | os.PathLike[str],
+    *,
+    pick: AliasName = "all_round",
+    epoch: int | None = None,
+    smooth: bool = False,
+    client: Client | None = None,
+) -> Exported:
+    """Save one of a run's encoders for timm, with a model card.
+
+        >>> done = histopick.export("luad", "model", pick="recommended")
+        >>> sorted(file.name for file in done.files)
+        ['README.md', 'config.json', 'model.safetensors']
+
+    Args:
+        run: The run's name.
+        output: A folder.
+        pick: `recommended`, or the paper's `all_round`, `classification` or `segmentation`.
+        epoch: This checkpoint, and not a pick.
+        smooth: Make the paper's picks from denoised curves.
+        client: By default, one for `HISTOPICK_URL` or else for this machine's home.
+    """
+    if pick not in get_args(AliasName):
+        raise InputError(f"There is no pick {pick!r}. The picks are {listed(get_args(AliasName))}.")
+    if epoch is not None and not str(epoch).isdecimal():
+        raise InputError(f"The epoch must be a whole number from 0, and is {epoch!r}.")
+    output = Path(as_path(output, "The output"))
+    config = output / "config.json"
+    is_ours = config.is_file() and b'"histopick"' in config.read_bytes()
+    if not is_ours and (taken := [name for name in FILES if (output / name).exists()]):
+        raise InputError(f"{output} has a {taken[0]} of its own. Give a new folder.")
+    with connected(client) as client:
+        run_id = client.run(run, create=False).id
+        request = SelectionRequest.checked(
+            {"run": run_id, "smooth": smooth, "allow_empty": epoch is not None}
+        )
+        selection, info = client.api.select(request), client.api.run_info(run_id)
+        if epoch is None:
+            if (chosen := selection.choices().get(pick)) is None:
+                remedy = "Pass --pick recommended" if selection.recommended else "Wait for scores"
+                raise InputError(
+                    f"Run {run} has no {pick} pick. {remedy}, or see `histopick select`."
+                )
+            if (recommended := selection.recommended) and recommended.epoch != chosen.epoch:
+                client.api.reporter.note(
+                    f"This is the paper's {pick} pick. For {info.axis} {recommended.epoch}, "
+                    "which is recommended, pass --pick recommended."
+                )
+            if selection.provisional:
+                client.api.reporter.note("The pick is provisional: scores are still due.")
+            epoch = chosen.epoch
+        file = stored_checkpoint(client.api, run, str(epoch))
+    branch = read_checkpoint(file.path, file.label).branch("student")  # or the one that was scored
+    card = provenance(info, selection, pick, int(epoch), branch.name)
+    files = write_export(branch.encoder(), output, card)
+    return Exported(epoch=epoch, axis=info.axis, files=files)
