@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from histopick.errors import InputError, from_os_error
 
@@ -114,3 +114,13 @@ def as_path(value: object, subject: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{subject} must be a path or a name, not {type(value).__name__}.")
     return os.fsdecode(value)
+
+
+def as_paths(value: object, subject: str) -> list[str]:
+    """From one, or from several."""
+    several = isinstance(value, Iterable) and not (
+        isinstance(value, str) or hasattr(value, "keys") or hasattr(value, "model_dump")
+    )
+    return [
+        as_path(each, subject) for each in (cast(Iterable[object], value) if several else [value])
+    ]

@@ -66,7 +66,7 @@ def measure(
 
     Args:
         model: A module from normalised (N, 3, 224, 224) images to (N, D) features, which runs on
-            its own device; or anything that `encoders.load` takes.
+            its own device; or anything that `encoders.load` takes. Only `RUN@PICK` needs a home.
         tiles: A folder or manifest of tiles for the rank metrics.
         benchmarks: Labelled data by `NAME` or `NAME:METHOD`. A value may also be
             `(data, function)`, or a function alone, which gets `tiles`. It is called with the
@@ -134,13 +134,17 @@ def _scores(
     for each in plan(suite, manifests, precision):
         task = Task("", model, datasets[each.dataset], each.protocol, cache, lambda work: None)
         if each.name in probes:
-            scores |= _probed(each.name, probes[each.name], task)
-            continue
-        outcome = task.evaluate(each.protocol)
-        task.discard_scratch()
-        warnings += outcome.warnings
-        names = each.scoring.metric_names(each.name, each.votes)
-        scores |= {name: outcome.scores.get(score, np.nan) for score, name in names.items()}
+            new = _probed(each.name, probes[each.name], task)
+            warnings = [w for w in warnings if not w.startswith(f"{each.name}: ")]  # about splits
+        else:
+            outcome = task.evaluate(each.protocol)
+            task.discard_scratch()
+            warnings += outcome.warnings
+            names = each.scoring.metric_names(each.name, each.votes)
+            new = {name: outcome.scores.get(score, np.nan) for score, name in names.items()}
+        if twice := scores.keys() & new.keys():
+            raise InputError(f"Two benchmarks would both give {min(twice)}. Rename one.")
+        scores |= new
     for warning in dict.fromkeys(warnings):
         Reporter().note(warning)
     return scores
@@ -155,14 +159,18 @@ def _without_probes(benchmarks: Any, tiles: Data | None) -> tuple[Any, dict[str,
         match (tiles, given) if callable(given) else given:
             case (None, probe) if callable(probe):
                 raise InputError(f"Benchmark {name} has no data. Give (data, function), or tiles.")
+            case (_, probe) if callable(probe) and ":" in str(name):
+                raise InputError(f"Benchmark {name} is a function, so it takes no method.")
             case (data, probe) if callable(probe):
-                planned[f"{name}:linear"], probes[name] = data, probe
+                planned[name], probes[name] = data, probe
             case _:
                 planned[name] = given
     return planned, probes
 
 
 def _probed(name: str, probe: Probe, task: Task) -> dict[str, float]:
+    if task.dataset.manifest.kind != "classes":
+        raise InputError(f"The function of {name} needs tiles in classes.")
     size = task.protocol.settings.get("tiles")
     labels = np.unique(task.index(size).labels or [], return_inverse=True)[1]
     result = probe(task.class_tokens(size), labels)

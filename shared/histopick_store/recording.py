@@ -31,6 +31,13 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
         if db.scalar(select(exists().where(Checkpoint.run_id == run.id))):
             raise ConflictError(f"Run {run.name} goes by {run.axis}, and not by {update.axis}.")
         run.stated_axis = update.axis
+    if checkpoint is None and update.step is None and run.axis == "step":
+        by_step = exists().where(Checkpoint.run_id == run.id, Checkpoint.step == Checkpoint.epoch)
+        if db.scalar(select(by_step)):
+            raise ConflictError(
+                f"Run {run.name} goes by step, since its first checkpoint had a step and no epoch. "
+                "Give the step here too, or start a run with an epoch in every call."
+            )
     if checkpoint is None:
         db.add(checkpoint := Checkpoint(run_id=run.id, epoch=epoch))
     elif update.weights and checkpoint.weights not in (None, update.weights):

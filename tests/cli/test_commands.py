@@ -106,7 +106,7 @@ def test_bad_data_is_refused_before_any_work(cli, checkpoints, tiles, tmp_path):
     assert "typo.toml: linear.epoks" in refusal("--config", tmp_path / "typo.toml")
     assert "absent.toml: No such file" in refusal("--config", tmp_path / "absent.toml")
     assert "NAME=DATA" in refusal("--benchmark", "crc")
-    assert "rank_metrics" in refusal("--rank-metrics", "rankme,entropy")
+    assert "no rank metric" in refusal("--rank-metrics", "rankme,entropy")
     assert "matches no file" in refusal("--group-regex", "slide")
     cli("dataset", "add", "at 40x", tiles, "--mpp", 0.25)
     assert "no benchmark at 0.5 µm/px" in refusal("--mpp", 0.5, data="at 40x")

@@ -99,6 +99,7 @@ def test_the_python(client, lab, monkeypatch):
         for block in blocks(page, "python"):
             exec(block.replace("luad-vits", "from-python"), names)
     assert names["run"].metrics()["epoch"] == [1]
+    assert "silhouette" in names["scores"]
 
 
 def test_the_printed_settings_are_the_defaults():

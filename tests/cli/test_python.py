@@ -52,6 +52,20 @@ def test_a_logged_module_is_scored_as_it_runs(client, tiles, wrap, request):
     assert histopick.measure(model, **suite) == pytest.approx(scores_at(selection, 0), rel=1e-3)
 
 
+@pytest.mark.parametrize("changes", [{"act_layer": "relu"}, {"global_pool": "max"}])
+def test_a_module_that_would_be_stored_as_another_function_is_refused(client, changes):
+    model, state = small.timm_vit(**changes).train(), torch.get_rng_state()
+    with pytest.raises(InputError, match="would give other features"):
+        client.run("unlike").log_checkpoint(model, epoch=1)
+    assert (model.training, torch.get_rng_state().equal(state)) == (True, True)
+
+
+def test_a_run_of_steps_refuses_an_epoch_alone(client):
+    (run := client.run("no epochs")).log_checkpoint(step=100, loss=1)
+    with pytest.raises(InputError, match="goes by step"):
+        run.log_checkpoint(epoch=0, metrics={"f1": 0.5})
+
+
 def test_a_state_dict_is_stored_as_its_file_would_be(client, tmp_path):
     torch.save(state := small.dino_checkpoint(7), tmp_path / "a.pth")
     for name, source in (("from a file", tmp_path / "a.pth"), ("from memory", state)):
@@ -119,6 +133,7 @@ def test_completion_lists_the_public_names_and_the_version():
         lambda run: histopick.evaluate("random:vit_tiny", run=3),
         lambda run: histopick.evaluate("a", benchmarks=["tiles"]),
         lambda run: histopick.evaluate("a", client="http://localhost"),
+        lambda run: histopick.evaluate("random:vit_tiny", benchmarks={"a": len}),
         lambda run: histopick.select(42),
         lambda run: histopick.select(TABLE, ignore=5),
         lambda run: histopick.compare(42),

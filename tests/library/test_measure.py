@@ -1,13 +1,18 @@
 import random
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import timm
 import torch
+import transformers
 from torch import nn
 
 import histopick
-from histopick import InputError
+from histopick import InputError, plugins
+from histopick.evaluation.config import settings_model
+from histopick.evaluation.methods import installed
 from histopick.rank import rankme
 from tests import miniatures as small
 
@@ -38,11 +43,31 @@ class Cached(nn.Module):
         return images * self.scales.setdefault(images.shape[-1], torch.ones(images.shape[-1]))
 
 
+class Merging(nn.Module):
+    """Like a LoRA layer, it changes itself as its mode is set."""
+
+    is_merged = False
+
+    def train(self, mode=True):
+        self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, images):
+        return images if self.is_merged else 2 * images + 1
+
+
 def losses_of_a_loop(measure):
     for set_seed in (torch.manual_seed, np.random.seed, random.seed):
         set_seed(1)
     frozen = nn.BatchNorm2d(4)
-    layers = [nn.Conv2d(3, 4, 16, 16), Cached(), nn.BatchNorm2d(4), frozen, nn.Dropout(0.5)]
+    layers = [
+        nn.Conv2d(3, 4, 16, 16),
+        Cached(),
+        nn.BatchNorm2d(4),
+        frozen,
+        Merging(),
+        nn.Dropout(0.5),
+    ]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
     frozen.eval()
     optimiser, losses = torch.optim.SGD(model.parameters(), 0.1), []
@@ -108,6 +133,9 @@ def test_nuclei_need_an_encoder_with_patch_tokens(tmp_path):
     ("changes", "message"),
     [
         ({"model": nn.Conv2d(3, 4, 112, 112)}, r"\(\d+, D\) features, and gave \(\d+, 4, 2, 2\)"),
+        ({"model": small.timm_vit(img_size=96)}, "does not take"),
+        ({"benchmarks": {"a:linear": len}}, "takes no method"),
+        ({"tiles": np.zeros(1)}, "tiles: must be a path or a name, not ndarray"),
         ({"model": {}}, "nn.Module or a path, not dict"),
         ({"tiles": None}, "nothing to measure"),
         ({"tiles": "absent"}, "absent does not exist"),
@@ -127,3 +155,47 @@ def test_mistakes_are_named(tiles, changes, message):
     arguments = {"model": small.timm_vit(), "tiles": tiles, "rank_metrics": ["rankme"]} | changes
     with pytest.raises(InputError, match=message):
         histopick.measure(**arguments)
+
+
+def saved_by_timm(folder):
+    model = timm.create_model("vit_tiny_patch16_224", depth=1)  # a classifier, and a mean of 0.5
+    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+    return model
+
+
+def saved_by_transformers(folder):
+    shape = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (model := transformers.ViTModel(transformers.ViTConfig(**shape))).save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("save", [saved_by_timm, saved_by_transformers])
+def test_a_module_scores_as_its_saved_folder_does(tiles, tmp_path, save):
+    live, saved = (
+        histopick.measure(m, tiles, rank_metrics="rankme") for m in (save(tmp_path), tmp_path)
+    )
+    assert live == pytest.approx(saved, rel=1e-4)
+
+
+class OwnSettings(plugins.SampleSettings):
+    k: int | None = 5
+
+
+def two_scores(task, settings):
+    values = {"a": np.zeros(4), "b": np.full(4, settings.k or -1)}
+    metrics = {name: plugins.mean_of(name) for name in "ba"}
+    return plugins.score([plugins.Predictions(np.arange(4), values)], metrics, None, 0)
+
+
+def test_a_plugin_gets_a_setting_of_none_and_must_give_the_noise_of_its_vote(
+    tiles, monkeypatch, request
+):
+    method = plugins.Method("other", two_scores, "b", settings=OwnSettings)
+    monkeypatch.setitem(installed(), "own", method)
+    settings_model.cache_clear()
+    request.addfinalizer(settings_model.cache_clear)
+    arguments = small.timm_vit(), None, {"x:own": tiles}
+    assert histopick.measure(*arguments, config={"own": {"k": None}}) == {"x_b": -1}
+    monkeypatch.setitem(installed(), "own", replace(method, score="a"))
+    with pytest.raises(histopick.HistopickError, match="gave the noise of b"):
+        histopick.measure(*arguments)

@@ -89,7 +89,8 @@ class Run:
         With a shared server, this only copies the weights; see `Client.flush`.
 
         Args:
-            path: A file, a vision transformer's module, or a state dict.
+            path: A file, a vision transformer's module, or a state dict. A state dict does not show
+                its number of heads, which is taken as its width over 64 unless the config says.
             epoch: By default, the one that the checkpoint stores or that its name holds.
             loss: The training loss. Here and in `metrics`, what is not finite is missing.
             step: With no epoch beyond 0, here or in the checkpoint, a new run goes by step.

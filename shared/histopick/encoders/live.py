@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -22,9 +23,9 @@ class LiveEncoder(nn.Module):
                 "Leave [encoder] only mean and std."
             )
         self.module = module
-        own = module.architecture if isinstance(module, Encoder) else None
-        self.mean = overrides.mean or (own.mean if own else IMAGENET_DEFAULT_MEAN)
-        self.std = overrides.std or (own.std if own else IMAGENET_DEFAULT_STD)
+        own = pixel_statistics(module)
+        self.mean = overrides.mean or own.mean or IMAGENET_DEFAULT_MEAN
+        self.std = overrides.std or own.std or IMAGENET_DEFAULT_STD
         weights = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(()))
         self.device, self.dtype = weights.device, weights.dtype
 
@@ -32,7 +33,12 @@ class LiveEncoder(nn.Module):
         return normalised(tiles, self.mean, self.std).to(self.dtype).contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.module(images)
+        try:
+            features = _features(self.module, images)
+        except AssertionError as error:  # how timm refuses another size
+            raise InputError(
+                f"The module does not take {tuple(images.shape)} images: {error}"
+            ) from error
         if not (isinstance(features, Tensor) and features.shape[:-1] == images.shape[:1]):
             gave = (
                 tuple(features.shape)
@@ -47,6 +53,27 @@ class LiveEncoder(nn.Module):
         return features
 
 
+def _features(module: Any, images: Tensor) -> object:
+    """As from the module's saved file: before timm's classifier, or transformers' class token."""
+    if hasattr(module, "forward_head") and not isinstance(module, Encoder):
+        return module.forward_head(module.forward_features(images), pre_logits=True)
+    output = module(images)
+    has_class_token = hasattr(getattr(module, "embeddings", None), "cls_token")
+    return (
+        output.last_hidden_state[:, 0]
+        if has_class_token and hasattr(output, "last_hidden_state")
+        else output
+    )
+
+
+def pixel_statistics(module: nn.Module) -> EncoderSettings:
+    """Those that it carries, if any."""
+    if isinstance(module, Encoder):
+        return EncoderSettings(mean=module.architecture.mean, std=module.architecture.std)
+    stated = getattr(module, "pretrained_cfg", {})  # timm's
+    return EncoderSettings(mean=stated.get("mean"), std=stated.get("std"))
+
+
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
     """Each part gets its own mode back, since a loop may keep some of them frozen."""
@@ -56,4 +83,4 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for part, is_training in modes.items():
-            part.training = is_training
+            part.train(is_training)  # parents first. A LoRA layer, for one, unmerges here

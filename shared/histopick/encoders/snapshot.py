@@ -1,16 +1,20 @@
 """A checkpoint of what a training loop holds in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from histopick.encoders.checkpoint import Checkpoint, checkpoint_of
 from histopick.encoders.containers import container_of
+from histopick.encoders.live import LiveEncoder, in_eval_mode
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import InputError
+from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import EncoderSettings
 
 
@@ -32,10 +36,12 @@ def snapshot(model: object) -> Checkpoint:
                 {"model": EncoderWeights("model", model.architecture, container.tensors, {})}
             )
         found, stated = checkpoint_of(container, _config_of(model)), _settings_of(model)
-        branches = found.branches.items()
-        return Checkpoint(
-            {n: replace(b, architecture=b.architecture_with(stated)) for n, b in branches}
-        )
+        branches = {
+            n: replace(b, architecture=b.architecture_with(stated))
+            for n, b in found.branches.items()
+        }
+        _require_alike(model, branches.values())
+        return Checkpoint(branches)
     except InputError as error:
         raise InputError(f"The logged {type(model).__name__}: {error}") from None
 
@@ -46,9 +52,11 @@ def _config_of(module: nn.Module) -> dict[str, Any]:
         if hasattr(config := getattr(part, "config", None), "to_dict"):  # transformers
             return dict(config.to_dict())  # type: ignore[union-attr]
         if isinstance(pooling := getattr(part, "global_pool", None), str):  # timm
+            stated = getattr(part, "pretrained_cfg", {})
             return {
-                "architecture": getattr(part, "pretrained_cfg", {}).get("architecture"),
+                "architecture": stated.get("architecture"),
                 "global_pool": pooling,
+                "pretrained_cfg": stated,
             }
     return {}
 
@@ -59,3 +67,24 @@ def _settings_of(module: nn.Module) -> EncoderSettings:
             heads, eps = getattr(block.attn, "num_heads", None), getattr(block.norm1, "eps", None)
             return EncoderSettings(heads=heads, norm_eps=eps)
     return EncoderSettings()
+
+
+def _require_alike(module: nn.Module, stored: Iterable[EncoderWeights]) -> None:
+    """timm has many variants with the same tensors, so try one image on both."""
+    vit = next((part for part in module.modules() if isinstance(part, VisionTransformer)), None)
+    if vit is None or not vit.global_pool:
+        return
+    live, random = LiveEncoder(vit, EncoderSettings()), torch.Generator().manual_seed(0)
+    image = torch.randn(1, 3, *vit.patch_embed.img_size or (TILE_SIZE, TILE_SIZE), generator=random)
+    with torch.no_grad(), in_eval_mode(vit):
+        wanted = live(image.to(live.device, live.dtype)).float().cpu()
+        error = min(
+            (weights.encoder()(image) - wanted).norm() / wanted.norm() for weights in stored
+        )
+    is_exact = live.dtype == torch.float32 and not torch.is_autocast_enabled(live.device.type)
+    if error > (0.005 if is_exact else 0.1):
+        raise InputError(
+            "its stored form would give other features, so its activation, "
+            "blocks or pooling are not "
+            "a plain ViT's. Log its state dict, with those under [encoder] in the run's config."
+        )

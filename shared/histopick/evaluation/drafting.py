@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import StrictBool, StrictStr, field_validator
+from pydantic import AfterValidator, StrictBool, field_validator
 
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.listing import Item, Listing, Sample, index_of
@@ -26,18 +26,35 @@ Data = str | os.PathLike[str]
 Namer = Callable[[Data, str | None, bool], str]  # of data, given its method and if it has labels
 
 
+def _path_or_name(value: object) -> object:
+    if callable(value) or (isinstance(value, tuple) and any(map(callable, value))):
+        raise ValueError("only `measure` takes a function; to store its scores, make it a plug-in")
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"must be a path or a name, not {type(value).__name__}")
+    return value
+
+
+def _config(value: object) -> object:
+    if not isinstance(value, Mapping | str | os.PathLike | None):
+        raise ValueError(f"must be a mapping or a path, not {type(value).__name__}")
+    return value
+
+
+Place = Annotated[Any, AfterValidator(_path_or_name)]
+
+
 class SuiteOptions(Request):
     """The options of `evaluate` and `set_suite`. What is None stays as the run has it."""
 
-    tiles: StrictStr | Path | None = None
-    benchmarks: dict[str, StrictStr | Path] | None = None
-    held_out: dict[str, StrictStr | Path] | None = None
+    tiles: Place | None = None
+    benchmarks: dict[str, Place] | None = None
+    held_out: dict[str, Place] | None = None
     profile: str | None = None
     branch: str | None = None
     rank_metrics: list[str] | None = None
     mpp: list[float] | None = None
     budget: int | None = None
-    config: dict[str, Any] | StrictStr | Path | None = None
+    config: Annotated[Any, AfterValidator(_config)] = None
     group_regex: str | None = None
     skip_corrupt: StrictBool = False
 

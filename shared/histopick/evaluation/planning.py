@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
@@ -37,7 +37,7 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
         protocol = EvaluationSpec(
             method=wanted.method,
             version=method.version,
-            settings=wanted.settings.model_dump(mode="json", exclude_none=True),
+            settings=_stored(wanted.settings),
             seed=settings.seed,
             data=digest_of([data, labels]),
             branch=suite.branch,
@@ -55,6 +55,15 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
             )
         )
     return evaluations
+
+
+def _stored(settings: SampleSettings) -> dict[str, Any]:
+    """Without those that are None by default, so that a new one changes no protocol."""
+    fields = type(settings).model_fields
+    cleared = [
+        name for name, value in settings if value is None and fields[name].default is not None
+    ]
+    return settings.model_dump(mode="json", exclude_none=True) | dict.fromkeys(cleared)
 
 
 def benchmark_method(name: str, asked: str | None, kind: DatasetKind, subject: object) -> str:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from histopick.arrays import Array, npy_bytes
@@ -80,6 +81,14 @@ class Task:
             raise HistopickError(
                 f"The {protocol.method} method gave no Outcome with its {method.score}."
             )
+        if outcome.main not in (None, method.score):
+            raise HistopickError(
+                f"The {protocol.method} method votes with {method.score}, but gave the noise of "
+                f"{outcome.main}. Put the metric that votes first."
+            )
+        outcome.details = to_jsonable_python(
+            outcome.details, fallback=lambda v: np.asarray(v).tolist()
+        )
         outcome.scores = {name: float(score) for name, score in outcome.scores.items()}
         outcome.variant = " ".join([self.model.name, outcome.variant]).strip()
         if self.model.name not in (protocol.branch, "model"):

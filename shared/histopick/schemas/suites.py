@@ -77,8 +77,8 @@ class Suite(Request):
 
     def settings(self) -> Settings:
         """Without the methods' tables, so that it reads whichever of them are installed."""
-        general = {k: v for k, v in self.config.items() if k in Settings.model_fields}
-        return Settings.checked(overlaid(PROFILES[self.profile], general))
+        values = overlaid(PROFILES[self.profile], self.config)
+        return Settings.checked({k: v for k, v in values.items() if k in Settings.model_fields})
 
     def with_defaults(self, **settings: Any) -> Self:
         """With those top-level settings wherever its config states none."""

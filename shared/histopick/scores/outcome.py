@@ -16,6 +16,7 @@ class Outcome:
     files: dict[str, bytes] = field(default_factory=dict)  # pictures to keep, by name
     resampled: list[float] = field(default_factory=list)  # the main score, on resampled test sets
     repeated: list[float] = field(default_factory=list)  # and in each repeat
+    main: str | None = None  # the score that those two are of
     warnings: list[str] = field(default_factory=list)
     # What the file, and not the protocol, decided. Scores of different variants do not compare.
     variant: str = ""

@@ -65,6 +65,7 @@ def score(
         details=dict(repeats[0].details),
         samples={"items": items, "repeat": number, **samples},
         resampled=list(map(mean_over(parts, main), resamples(items, groups, seed))),
+        main=next(iter(metrics)),
         repeated=[mean_over([rows], main)(once) for rows in each_repeat],
     )
 

@@ -9,7 +9,7 @@ from histopick.client.aliases import resolver
 from histopick.client.scan import CheckpointScan, default_run_name
 from histopick.encoders.discovery import STORED, find_one_checkpoint
 from histopick.errors import InputError, NotFoundError
-from histopick.files import as_path
+from histopick.files import as_paths
 from histopick.schemas.comparisons import Comparison
 from histopick.workflows.evaluation import Source, settle
 from histopick.workflows.selection import connected
@@ -26,8 +26,7 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
             is evaluated on the first run's benchmarks and held-out tasks.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
-    lists = (s if isinstance(s, Iterable) and not isinstance(s, str) else [s] for s in sources)
-    names = [as_path(source, "A run or a model") for each in lists for source in each]
+    names = [name for each in sources for name in as_paths(each, "A run or a model")]
     with connected(client) as client:
         runs = {source: _run_id(client, source) for source in names}
         if (first := next(filter(None, runs.values()), None)) is None:

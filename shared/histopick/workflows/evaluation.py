@@ -14,7 +14,7 @@ from histopick.errors import InputError
 from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
 from histopick.evaluation.planning import plan
-from histopick.files import as_path
+from histopick.files import as_path, as_paths
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import SelectionRequest
@@ -100,16 +100,13 @@ def prepare(
     may_be_empty: bool = False,
 ) -> Prepared:
     """Find and check everything, before anything is packed or registered."""
-    given = (
-        checkpoints
-        if isinstance(checkpoints, Iterable) and not isinstance(checkpoints, str)
-        else [checkpoints]
-    )
-    if not (sources := [as_path(source, "A checkpoint") for source in given]):
+    if not (sources := as_paths(checkpoints, "A checkpoint")):
         raise InputError("Give at least one checkpoint.")
     api = client.api
     files = [] if may_be_empty else find_checkpoints(sources, resolver(api))
-    found = api.own_run(name := default_run_name(sources[0]) if run is None else run)
+    found = api.own_run(
+        name := default_run_name(sources[0]) if run is None else as_path(run, "The run")
+    )
     existing = api.run_info(found.id) if found else None
     draft = draft_suite(api, current := existing.suite if existing else None, options)
     _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
