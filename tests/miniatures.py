@@ -14,7 +14,7 @@ from torch import nn
 from histopick import miso
 
 WIDTH = 64
-SMALL_SAMPLES = {"lidar": {"tiles": 8, "views": 3}}
+SMALL_SAMPLES = {"repeats": 2, "lidar": {"tiles": 8, "views": 3}}
 
 
 def timm_vit(seed=0, **changes):

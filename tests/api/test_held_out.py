@@ -64,7 +64,7 @@ def test_they_wait_for_scores_that_are_due_and_for_a_sweep_that_is_under_way(lab
 def test_a_comparison_keeps_protocols_apart(lab, run):
     for name, changes in (
         ("teacher", {"branch": "teacher"}),
-        ("reseeded", {"config": {"seed": 1}}),
+        ("reseeded", {"config": SMALL_SAMPLES | {"seed": 1}}),
     ):
         lab.set_suite(other := lab.add_run(name), tiles=None, **changes)
         lab.upload(other, 1)

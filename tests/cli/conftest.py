@@ -59,5 +59,5 @@ def checkpoints(tmp_path):
 @pytest.fixture
 def suite(tmp_path, tiles):
     """The flags of a small sweep."""
-    (tmp_path / "small.toml").write_text("[lidar]\ntiles = 8\nviews = 3\n")
+    (tmp_path / "small.toml").write_text("repeats = 2\n[lidar]\ntiles = 8\nviews = 3\n")
     return ["--tiles", tiles, "--benchmark", f"crc={tiles}", "--config", tmp_path / "small.toml"]

@@ -269,5 +269,5 @@ def test_an_overwritten_file_is_not_named_and_its_weights_can_be_fetched(cli, su
     cli("run", "download", "live", "--epoch", 5, "-o", tmp_path)
     weights = histopick.encoders.load(tmp_path / "epoch5.safetensors").state_dict()["norm.bias"]
     assert weights.equal(dino_checkpoint(5)["student"]["module.backbone.norm.bias"])
-    assert np.bincount(np.load(tmp_path / "epoch5-crc-samples.npz")["repeat"]).tolist() == [9] * 5
+    assert np.bincount(np.load(tmp_path / "epoch5-crc-samples.npz")["repeat"]).tolist() == [9] * 2
     assert "must end in .npz" in cli("embed", file, tmp_path, "-o", file, status=2).err

@@ -4,6 +4,7 @@ from PIL import Image
 from tests import miniatures
 
 CONFIG = """
+repeats = 1
 lidar = { tiles = 8, views = 3 }
 attention = { epochs = 3 }
 nuclei.paper = { width = 2, epochs = 1 }

@@ -111,6 +111,7 @@ def test_a_broken_plugin_stops_only_itself_and_none_replaces_a_built_in(
     assert "No module named 'absent'" in histopick(
         *command, f"--benchmark=a:broken={tiles}", status=2
     )
-    out, err = finish(start(*command[:-2], f"--benchmark=a={tiles}", "--json"))
-    assert "a_f1" in json.loads(out)["columns"]
-    assert "another method has its name" in err
+    cosine = write_toml(site / "c.toml", linear={"cosine": False})  # a setting of the impostor
+    refusal = histopick(*command, f"--benchmark=a={tiles}", "--config", cosine, status=2)
+    assert "linear.cosine: no such field" in refusal
+    assert "another method has its name" in refusal

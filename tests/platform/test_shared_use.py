@@ -25,7 +25,7 @@ def cli(platform, home):
 
 
 def test_two_workers_give_the_embedded_scores(platform, cli, tiles, checkpoints, tmp_path):
-    (tmp_path / "small.toml").write_text("lidar = { tiles = 8, views = 3 }")
+    (tmp_path / "small.toml").write_text("repeats = 2\nlidar = { tiles = 8, views = 3 }")
     command = ["evaluate", checkpoints, "--tiles", tiles, f"--benchmark=crc={tiles}", "--json"]
     command += ["--config", tmp_path / "small.toml"]
     workers = [platform.start_worker("--pool", pool) for pool in ("cpu", "cpu", "train")]

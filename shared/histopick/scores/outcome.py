@@ -1,6 +1,6 @@
 """What a method gives back for one checkpoint on one dataset."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from histopick.arrays import Array
@@ -12,6 +12,7 @@ class Outcome:
 
     scores: dict[str, float]
     details: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     samples: dict[str, Array] = field(default_factory=dict)  # per-sample outcomes, stored as a blob
     files: dict[str, bytes] = field(default_factory=dict)  # pictures to keep, by name
     resampled: list[float] = field(default_factory=list)  # the main score, on resampled test sets
