@@ -43,7 +43,7 @@ def test_the_main_job(cli, checkpoints, suite, tmp_path):
     text = cli("select", "main [b]").out
     assert "Run main [b], 3 checkpoints, paper profile" in text
     assert f"{pick['scores']['crc_f1']:#.4g} ({pick['gain']['crc_f1']:+.4f})" in text
-    assert f"Use epoch {pick['epoch']} ({pick['file']})." in text
+    assert "Use epoch {epoch} ({file}).".format(**selection["recommended"]) in text
 
     (tmp_path / "export.csv").write_text(cli("metrics", "export", "main [b]").out)
     from_file = cli("select", tmp_path / "export.csv", "--json").json
@@ -220,7 +220,7 @@ def test_a_new_config_names_what_it_drops(cli, checkpoints, suite, tmp_path):
     command = ["evaluate", checkpoints / "checkpoint0000.pth", "--run", "reconfigured"]
     cli(*command, *suite)
     plan = cli(*command, "--config", tmp_path / "fewer.toml", "--dry-run")
-    assert "drops the run's lidar.tiles." in plan.err
+    assert "drops the run's lidar.tiles, repeats." in plan.err
 
 
 def test_names_cannot_drive_the_terminal(cli, tmp_path):
