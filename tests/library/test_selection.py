@@ -60,7 +60,7 @@ def tables(draw):
 
 
 @given(tables(), st.sampled_from([None, math.nan, math.inf, -math.inf]))
-@settings(max_examples=200)
+@settings(max_examples=500)
 def test_picks_equal_the_literal_algorithm(drawn, gap):
     rows, columns = drawn
     table = {
