@@ -32,6 +32,7 @@ CMD ["serve", "--host", "0.0.0.0"]
 # torch's wheels bring CUDA, and the container runtime brings the driver.
 FROM api-libraries AS worker
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TORCH_DISABLE_NATIVE_JIT=1 \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # The gigabytes come first, so that a change to the source does not fetch them again.
 # hadolint ignore=DL3013

@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints promises test lint format bench soak
+.PHONY: install servers demo run stack up constraints promises test lint format bench gpu-check soak
 
 install: $(INSTALLED)
 
@@ -75,7 +75,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: bench-sweep bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
+bench: bench-sweep bench-in_place bench-devices bench-busy bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
 	bench-training bench-held_out bench-miso bench-selection bench-advice bench-dashboard bench-claims
 
 # These read real data from HISTOPICK_TEST_DATA.
@@ -108,6 +108,10 @@ bench-predictions bench-paper_decoder: bench-%: $(INSTALLED)
 
 bench-%: $(INSTALLED)
 	$(BIN)/python -m perf.$*
+
+# Needs an NVIDIA GPU, and nothing from the network.
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m perf.gpu_check gpu-check.json
 
 # An hour, so it is no part of `make bench`.
 MINUTES ?= 60

@@ -119,14 +119,15 @@ services:
   worker-train:
     <<: *worker
     profiles: [gpu]
-    command: [worker, --pool, train]
+    command: [worker, --pool, train, --device, "${TRAINING_GPU:-last}"]
     environment:
       <<: *worker-environment
       HISTOPICK_REQUIRE_GPU: "true"
+      CUDA_DEVICE_ORDER: PCI_BUS_ID  # as nvidia-smi counts
     deploy:
       resources:
         reservations:
-          devices: [{driver: nvidia, device_ids: ["${TRAINING_GPU:-0}"], capabilities: [gpu]}]
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
   postgres:
     <<: *service

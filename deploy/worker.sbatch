@@ -7,7 +7,8 @@
 #SBATCH --mem=48G
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-#SBATCH --signal=B:TERM@120
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@120
 set -euo pipefail
 umask 077  # the cache holds tiles
 
@@ -18,5 +19,10 @@ set +a
 # The cache belongs on the node's own disk. The user's workers on one node share it.
 export HISTOPICK_HOME="${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/histopick-$(id -u)"
 
-# With exec the worker gets Slurm's signal, and hands its job back. Idle, it frees the GPU.
-exec histopick worker --pool "${2:-gpu}" --idle "${IDLE_SECONDS:-600}"
+# Slurm requeues a job that is preempted, but not one that reaches its time limit.
+trap 'kill "$!"; wait "$!" || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'kill "$!"; wait "$!"; exit' TERM
+
+# When it is stopped it hands its job back. Idle, it frees the GPU.
+histopick worker --pool "${2:-gpu}" --idle "${IDLE_SECONDS:-600}" &
+wait "$!"

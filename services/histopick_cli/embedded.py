@@ -4,19 +4,27 @@ import atexit
 import secrets
 import threading
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 
+from histopick.devices import Device
 from histopick.errors import UnavailableError
+from histopick.evaluation.result_files import StoredResult
+from histopick.files import Chunks
+from histopick.schemas.settings import Pool
 from histopick_cli.server import create_app
 from histopick_registry.upkeep import reconcile_due
 from histopick_store.access import Caller
+from histopick_store.keeping import add_result, has_result, put_artifacts
+from histopick_store.pools import default_pool
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_store.tokens import local_caller
-from histopick_worker.local import LocalWorker
+from histopick_worker.local import LocalWorkers
 
 _running: dict[Path, "EmbeddedServer"] = {}
 _lock = threading.Lock()
@@ -31,8 +39,7 @@ class EmbeddedServer:
         caller = replace(local_caller(self._store), in_process=True)
         self._team = caller.team_id
         reconcile_due(self._store)  # there is no upkeep here to move the aliases
-        self._worker = LocalWorker(self._store, is_the_users_own=True)
-        self._store.wake = self._worker.wake
+        self._hire([])
         self.clients = 0
         self.token = secrets.token_urlsafe()
 
@@ -53,8 +60,39 @@ class EmbeddedServer:
         self.url = f"http://127.0.0.1:{self._server.servers[0].sockets[0].getsockname()[1]}"
         atexit.register(self._stop)
 
-    def check(self) -> None:
-        self._worker.check()
+    def check(self, pool: str | None = None) -> list[str]:
+        return self._workers.check(pool)
+
+    @contextmanager
+    def working(
+        self, devices: Sequence[Device], pool: Pool | None, results: Path | None
+    ) -> Iterator[None]:
+        before, devices_before = self._store.settings, self._devices
+        self._workers.stop()
+        changes = {"default_pool": pool or before.default_pool, "results": results}
+        self._store.settings = before.model_copy(update=changes)
+        self._hire(devices)
+        try:
+            yield
+        finally:
+            self._workers.stop()
+            self._store.settings = before
+            self._hire(devices_before)
+
+    def default_pool(self) -> Pool:
+        return default_pool(self._store.settings)
+
+    def put_chunks(self, chunks: Chunks) -> str:
+        return self._store.blobs.put_chunks(self._team, chunks)
+
+    def has_result(self, weights: str, protocol: str) -> bool:
+        with self._store.transaction() as db:
+            return has_result(db, self._team, weights, protocol)
+
+    def add_result(self, result: StoredResult) -> None:
+        artifacts = put_artifacts(self._store.blobs, self._team, result)
+        with self._store.transaction() as db:
+            add_result(db, self._team, result, artifacts)
 
     def blob_path(self, digest: str) -> Path:
         return self._store.blobs.local_path(self._team, digest)
@@ -67,8 +105,13 @@ class EmbeddedServer:
                 atexit.unregister(self._stop)
                 self._stop()
 
+    def _hire(self, devices: Sequence[Device]) -> None:
+        self._devices = devices
+        self._workers = LocalWorkers(self._store, devices, is_the_users_own=True)
+        self._store.wake = self._workers.wake
+
     def _stop(self) -> None:
-        self._worker.stop()
+        self._workers.stop()
         self._server.should_exit = True
         self._thread.join()
         self._store.engine.dispose()

@@ -44,6 +44,10 @@ SlideMpp = Annotated[
 Smooth = Annotated[
     bool, typer.Option("--smooth", help="Make the paper's picks from denoised curves.")
 ]
+Devices = Annotated[
+    str | None,
+    typer.Option(metavar="all|0,1|cpu,cpu", help="A worker for each. By default, the first GPU."),
+]
 SharedWith = Annotated[Visibility, typer.Option("--with", help="Who may read it.")]
 
 

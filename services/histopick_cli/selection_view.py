@@ -153,7 +153,7 @@ def _print_recommendation(selection: Selection, recommended: Recommendation) -> 
         ]
         if held_out:
             say(f"Measured change on tasks that had no vote: {', '.join(held_out)}.")
-    if recommended.weights and not recommended.file:
+    if recommended.weights and not (recommended.file or recommended.is_lost):
         words = ["histopick", "export", str(selection.run), "--pick", "recommended", "-o", "DIR"]
         say(f"To get its weights: {shlex.join(words)}")
 

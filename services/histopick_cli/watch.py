@@ -8,7 +8,8 @@ from histopick.errors import InputError, UnavailableError
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Selection, SelectionRequest
 from histopick.text import counted
-from histopick.workflows.evaluation import Prepared, settle
+from histopick.workflows.preparation import Prepared
+from histopick.workflows.sweep import settle
 
 POLL_SECONDS = 3.0
 
@@ -21,9 +22,10 @@ def follow(client: Client, prepared: Prepared, sources: list[str], idle: float |
         )
     suite, run = prepared.draft.register(), client.run(prepared.name)
     client.api.put_suite(run.id, suite)
-    api, watcher = client.api, Watcher(client.api, run.id, sources, prepared.scan.asked_axis)
+    api, scan = client.api, prepared.scan
+    watcher = Watcher(api, run.id, sources, scan.asked_axis, scan.in_place)
     api.reporter.status(f"Watching {', '.join(sources)}. Ctrl-C ends it, and prints the picks.")
-    changed_at, said = time.monotonic(), ""
+    changed_at, said, pool = time.monotonic(), "", None
     try:
         while True:
             try:
@@ -31,13 +33,13 @@ def follow(client: Client, prepared: Prepared, sources: list[str], idle: float |
                     changed_at = time.monotonic()
                 elif idle is not None and time.monotonic() - changed_at > idle:
                     break
-                status = _status(api.run_info(run.id))
+                status = _status(info := api.run_info(run.id))
+                pool = info.pool
             except UnavailableError as error:
                 status = str(error)
             if status != said:
                 api.reporter.status(said := status)
-            if api.http.embedded:
-                api.http.embedded.check()
+            api.check_workers(pool)
             time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         selection = api.select(SelectionRequest(run=run.id, allow_empty=True))

@@ -1,17 +1,12 @@
 """Stream a request's body into the blob store."""
 
-import hashlib
-import tempfile
-from functools import partial
-from typing import IO
-
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from histopick.environment import check_limit
-from histopick.errors import InputError, from_os_error
-from histopick.files import CHUNK_BYTES
+from histopick.errors import InputError
 from histopick_store.access import Caller
+from histopick_store.blobs.staging import staged_in
 
 BINARY_BODY = {
     "requestBody": {
@@ -24,29 +19,12 @@ BINARY_BODY = {
 async def receive_blob(request: Request, caller: Caller, expected: str | None = None) -> str:
     """Gives the digest. Nothing is stored unless all of the body came, and matches `expected`."""
     check_limit("max_checkpoint_bytes", int(request.headers.get("content-length", 0)), "The upload")
-    home, hasher = caller.store.settings.home, hashlib.sha256()
-
-    def write(file: IO[bytes], chunk: bytes) -> None:
-        check_limit("max_checkpoint_bytes", file.tell() + len(chunk), "The upload")
-        hasher.update(chunk)
-        file.write(chunk)
-
-    def keep(file: IO[bytes]) -> None:
-        if not (size := file.tell()):
+    blobs = caller.store.blobs
+    with staged_in(blobs.incoming) as staged:
+        async for chunk in request.stream():
+            await run_in_threadpool(staged.write, chunk)
+        if not staged.size:
             raise InputError("The upload is empty.")
-        if expected not in (None, hasher.hexdigest()):
-            raise InputError(f"The upload's SHA-256 is {hasher.hexdigest()}, not {expected}.")
-        file.seek(0)
-        chunks = iter(partial(file.read, CHUNK_BYTES), b"")
-        caller.store.blobs.write(caller.team_id, hasher.hexdigest(), chunks, size)
-
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        # It has no name, so a killed server leaves nothing behind.
-        with tempfile.TemporaryFile(dir=home) as file:
-            async for chunk in request.stream():
-                await run_in_threadpool(write, file, chunk)
-            await run_in_threadpool(keep, file)
-    except OSError as error:
-        raise from_os_error(error, home) from None
-    return hasher.hexdigest()
+        if expected not in (None, staged.digest):
+            raise InputError(f"The upload's SHA-256 is {staged.digest}, not {expected}.")
+        return await run_in_threadpool(blobs.keep, caller.team_id, staged)

@@ -2,12 +2,14 @@
 
 import mimetypes
 import re
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from fastapi import HTTPException, Request
 from fastapi.responses import StreamingResponse
 
 from histopick.environment import check_limit
+from histopick.files import Chunks
 from histopick.schemas.datasets import Index, Manifest
 from histopick_store.access import Scope
 from histopick_store.blobs.catalogue import size_of
@@ -20,8 +22,25 @@ def blob_response(
     digest: str,
     media_type: str = "application/octet-stream",
 ) -> StreamingResponse:
+    read = partial(scope.caller.store.blobs.read, team, digest)
+    return _ranged(request, digest, size_of(scope.db, team, digest), read, media_type)
+
+
+def stream_response(request: Request, digest: str, size: int, chunks: Chunks) -> StreamingResponse:
+    """For content that can be read only from its start."""
+
+    def read(start: int, length: int) -> Iterator[bytes]:
+        for chunk in chunks:
+            yield chunk[max(0, start) : max(0, start + length)]
+            start -= len(chunk)
+
+    return _ranged(request, digest, size, read, "application/octet-stream")
+
+
+def _ranged(
+    request: Request, digest: str, size: int, read: Callable[[int, int], Chunks], media_type: str
+) -> StreamingResponse:
     """The ETag is the SHA-256, by which the caller can check what it got."""
-    size = size_of(scope.db, team, digest)
     headers = {"ETag": f'"{digest}"', "Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
     start, last, status = 0, size - 1, 200
     wanted = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", request.headers.get("range", ""))
@@ -33,8 +52,7 @@ def blob_response(
             )
         headers["Content-Range"] = f"bytes {start}-{last}/{size}"
     headers["Content-Length"] = str(length := last - start + 1)
-    chunks = scope.caller.store.blobs.read(team, digest, start, length)
-    return StreamingResponse(chunks, status, headers, media_type)
+    return StreamingResponse(read(start, length), status, headers, media_type)
 
 
 def media_type_of(name: str) -> str:

@@ -8,7 +8,7 @@ from histopick.errors import ConflictError, InputError
 from histopick.evaluation import planning
 from histopick.evaluation.review import overlap, review
 from histopick.schemas.datasets import Index, Manifest
-from histopick.schemas.settings import DEFAULT_PRECISION, DEFAULT_REPEATS
+from histopick.schemas.settings import DEFAULT_REPEATS
 from histopick.schemas.suites import Suite
 from histopick.text import truncated_list
 from histopick_registry.sending import read_index
@@ -29,7 +29,10 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
         return read_index(scope, datasets[name].team_id, manifests[name])
 
     run.repeats = run.repeats or DEFAULT_REPEATS
-    settled = suite.with_defaults(repeats=run.repeats)
+    run.pool = suite.settings().pool or run.pool or default_pool(scope.caller.store.settings)
+    settled, run.precision = suite.settled(
+        run.pool, run.repeats, mixed_precision=run.mixed_precision
+    )
     run.warnings = review(settled, manifests, index_of)
     if run.training and suite.tiles:
         trained_on = Manifest.model_validate(run.training.dataset.manifest).training_shards
@@ -43,9 +46,6 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
         n: f"{d.team.name}/{d.name}" for n, d in datasets.items() if d.team_id != run.team_id
     }
     run.suite = suite.renamed(foreign).model_dump(mode="json")
-    settings = suite.settings()
-    run.pool = settings.pool or run.pool or default_pool(scope.caller.store.settings)
-    run.precision = settings.precision or DEFAULT_PRECISION[run.pool]
 
     run.evaluations.clear()
     db.flush()

@@ -1,10 +1,13 @@
 """One attempt at a job, in the child process."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
 
@@ -22,6 +25,8 @@ class Attempt:
     store: Store
     claim: Claim
     heartbeat: Callable[[], None] = lambda: None
+    turns: Path | None = None  # the lock by which the jobs of one GPU take turns
+    warm: dict[str, object] = field(default_factory=dict)  # what it may leave for the next job
     _work_done: float = 0
     _reported_at: float = field(default_factory=time.monotonic)
     # The rate is taken from the first report on, so that work resumed at once does not count.
@@ -32,6 +37,19 @@ class Attempt:
         """Raises `LostClaimError` unless the job is still this attempt's."""
         with self.store.transaction() as db:
             yield db, (ledger.held_with_run if with_run else ledger.held)(db, self.claim)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Have the device alone, and hand back its memory afterwards."""
+        with ExitStack() as stack:
+            while self.turns:
+                with suppress(Timeout):
+                    lock = FileLock(self.turns)
+                    stack.enter_context(lock.acquire(PROGRESS_EVERY_SECONDS, poll_interval=0.01))
+                    stack.callback(free_gpu_memory)
+                    break
+                self.heartbeat()
+            yield
 
     def advance(self, work: float) -> None:
         self._work_done += work
@@ -56,3 +74,8 @@ class Attempt:
         with self.transaction() as (_, job):
             job.result = result.model_dump(mode="json") if result else None
             job.artifacts = dict(artifacts)
+
+
+def free_gpu_memory() -> None:
+    if torch := sys.modules.get("torch"):  # a job that tiles never imports it
+        torch.cuda.empty_cache()

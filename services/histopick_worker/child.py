@@ -1,7 +1,7 @@
 """The process that computes. It stays warm between jobs, and dies with its supervisor.
 
-Standard input brings the settings, then a claim per line. Standard output answers each claim
-with a `Reply`, after an empty line for each sign of progress.
+Standard input brings the settings, the setup, then a claim per line. Standard output answers each
+claim with a `Reply`, after an empty line for each sign of progress.
 """
 
 import gc
@@ -17,14 +17,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import NoReturn, cast
 
+from histopick.devices import explaining_gpu_memory
 from histopick.encoders import factories
-from histopick.errors import HistopickError, UnavailableError, from_os_error
-from histopick.schemas.jobs import JobKind
+from histopick.errors import GpuMemoryError, HistopickError, UnavailableError, from_os_error
+from histopick.schemas.jobs import EVALUATING, JobKind
 from histopick_store.ledger import Claim, LostClaimError
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from histopick_worker.attempt import Attempt
-from histopick_worker.process import OWN_FLAG, Reply
+from histopick_worker.attempt import Attempt, free_gpu_memory
+from histopick_worker.process import Reply, Setup
 
 # Named, since importing one takes seconds, and may fail.
 HANDLERS: dict[JobKind, str] = {
@@ -34,6 +35,7 @@ HANDLERS: dict[JobKind, str] = {
     "tile": "histopick_worker.tile:tile",
     "train": "histopick_worker.train:train",
 }
+WARM_SECONDS = 5  # for which a model stays loaded when no job comes
 
 
 def main() -> NoReturn:
@@ -49,15 +51,22 @@ def main() -> NoReturn:
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=[lines], daemon=True).start()
     store = Store(StoreSettings(**json.loads(lines.get())))
-    if OWN_FLAG in sys.argv:
+    setup = Setup.model_validate_json(lines.get())
+    if setup.is_the_users_own:
         factories.trust_home(store.settings.home)
     if store.settings.broker_url and store.is_shared:
         from histopick_store.broker import Broker  # slow to import
 
         store.wake = Broker(store.settings).wake  # for the jobs that a saved epoch queues
+    warm: dict[str, object] = {}
     while True:
-        attempt = Attempt(store, Claim(*json.loads(lines.get())), answer)
-        answer(run(attempt).model_dump_json())
+        try:
+            claim = Claim(*json.loads(lines.get(timeout=WARM_SECONDS if warm else None)))
+        except queue.Empty:
+            warm.clear()
+        else:
+            answer(run(Attempt(store, claim, answer, setup.turns, warm)).model_dump_json())
+        free_gpu_memory()
 
 
 def run(attempt: Attempt) -> Reply:
@@ -66,12 +75,16 @@ def run(attempt: Attempt) -> Reply:
     try:
         with attempt.transaction() as (_, job):
             handler = HANDLERS[job.kind]
-        attempt.store.blobs.cache.make_room()
-        _imported(handler)(attempt)
+        if job.kind not in EVALUATING:
+            attempt.warm.clear()
+        attempt.store.blobs.cache.trim()
+        with explaining_gpu_memory():
+            _imported(handler)(attempt)
     except LostClaimError:
         reply.error = "The job was taken away."  # the supervisor's own check discards this
     except HistopickError as error:
-        reply.error, reply.retryable = str(error), isinstance(error, UnavailableError)
+        reply.error, reply.is_out_of_memory = str(error), isinstance(error, GpuMemoryError)
+        reply.retryable = reply.is_out_of_memory or isinstance(error, UnavailableError)
     except OSError as error:
         reply.error = str(from_os_error(error))
     except Exception as error:

@@ -1,43 +1,48 @@
 """The `evaluate` job: one checkpoint on one dataset. The `embed` job does one slide for it."""
 
-import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from histopick.arrays import npy_bytes, npz_bytes
+from histopick.arrays import npy_bytes
 from histopick.benchmarks.slide import embed_slide
 from histopick.datasets.packed import PackedDataset
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.errors import HistopickError
+from histopick.encoders.placement import worker_device
+from histopick.errors import DamagedError, HistopickError
+from histopick.evaluation.result_files import ResultFiles, StoredResult
 from histopick.evaluation.task import Task
 from histopick.files import digest_of
 from histopick.schemas.datasets import Manifest
-from histopick.schemas.readings import ReadOptions
+from histopick.schemas.settings import Pool
 from histopick.schemas.suites import EvaluationSpec
-from histopick.scores.outcome import Outcome
-from histopick.scores.samples import SAMPLES
 from histopick_store import ledger, models
 from histopick_store.blobs.catalogue import hold
-from histopick_store.database import insert
+from histopick_store.keeping import add_result, has_result, put_artifacts
 from histopick_store.models import Job
 from histopick_store.specs import BAG, EvaluateSpec
 from histopick_worker.attempt import Attempt
+from histopick_worker.models import model_of
 
 
 def evaluate(attempt: Attempt) -> None:
     with attempt.transaction() as (db, job):
-        spec = EvaluateSpec.model_validate(job.spec)
+        spec, team = EvaluateSpec.model_validate(job.spec), job.team_id
         due = {
             name: _protocol(db, digest)
             for name, digest in spec.protocols.items()
             # An earlier attempt, or another run with the same weights, may have scored it.
-            if db.get(models.Result, (job.team_id, spec.weights, digest)) is None
+            if not has_result(db, team, spec.weights, digest)
         }
+    files = ResultFiles(folder) if (folder := attempt.store.settings.results) else None
+    for name in [*due] if files else ():  # or another shard, since this job was queued
+        with suppress(DamagedError):
+            if files and (result := files.read(spec.weights, spec.protocols[name])):
+                _save(attempt, team, result, f"{name} was taken from {files.folder}.")
+                del due[name]
     if not due:
         return
     with _task(attempt, spec, next(iter(due.values()))) as task:
@@ -46,7 +51,11 @@ def evaluate(attempt: Attempt) -> None:
             outcome = task.evaluate(protocol)
             summary = f"{name} of the {outcome.variant} on {task.dataset.name}"
             summary += f" took {time.monotonic() - started:.1f} s."
-            _save(attempt, job.team_id, spec.weights, spec.protocols[name], outcome, summary)
+            pool: Pool = "cpu" if job.pool == "cpu" else "gpu"
+            result = StoredResult.of(outcome, spec.weights, spec.protocols[name], pool)
+            if files:
+                files.write(result)
+            _save(attempt, team, result, summary)
             task.discard_scratch()
 
 
@@ -78,14 +87,9 @@ def _protocol(db: Session, digest: str) -> EvaluationSpec:
 def _task(attempt: Attempt, spec: EvaluateSpec, protocol: EvaluationSpec) -> Iterator[Task]:
     """Its errors name the checkpoint."""
     with attempt.transaction() as (db, job):
-        row = db.get_one(models.Checkpoint, job.checkpoint_id)
         dataset = db.get_one(models.Dataset, spec.dataset_id)
-        version = db.get_one(models.Run, row.run_id).reader_version
-    label, local_path = row.file or f"epoch {row.epoch}", attempt.store.blobs.local_path
-    options = ReadOptions(model=protocol.model, key=protocol.key)
-    file = local_path(job.team_id, spec.weights)
-    checkpoint = read_checkpoint(file, label, options, version=version, is_private=True)
-    model, manifest = checkpoint.branch(protocol.branch), Manifest.model_validate(dataset.manifest)
+    model, warnings, label = model_of(attempt, spec.weights, protocol)
+    manifest, local_path = Manifest.model_validate(dataset.manifest), attempt.store.blobs.local_path
     try:
         yield Task(
             weights=spec.weights,
@@ -95,32 +99,18 @@ def _task(attempt: Attempt, spec: EvaluateSpec, protocol: EvaluationSpec) -> Ite
             cache=attempt.store.settings.cache / "embeddings" / str(job.team_id),
             advance=attempt.advance,
             bags=[partial(local_path, job.team_id, bag) for bag in spec.bags],
-            warnings=checkpoint.reading.warnings(protocol.encoder),
+            warnings=warnings,
+            device=worker_device(job.pool),
+            turn=attempt.turn,
         )
     except HistopickError as error:
-        raise type(error)(f"{label}: {error}") from None
+        raise type(error)(
+            str(error) if f"{label}: " in str(error) else f"{label}: {error}"
+        ) from None
 
 
-def _save(
-    attempt: Attempt, team: int, weights: str, protocol: str, outcome: Outcome, summary: str
-) -> None:
-    files = outcome.files | ({SAMPLES: npz_bytes(outcome.samples)} if outcome.samples else {})
-    result = {
-        "team_id": team,
-        "weights": weights,
-        "protocol_digest": protocol,
-        "scores": {k: float(v) if math.isfinite(v) else None for k, v in outcome.scores.items()},
-        "resampled": _as_json(outcome.resampled),
-        "repeated": _as_json(outcome.repeated),
-        "variant": outcome.variant,
-        "details": outcome.details,
-        "warnings": outcome.warnings,
-        "artifacts": {name: attempt.store.blobs.put(team, data) for name, data in files.items()},
-    }
+def _save(attempt: Attempt, team: int, result: StoredResult, summary: str) -> None:
+    artifacts = put_artifacts(attempt.store.blobs, team, result)
     with attempt.transaction() as (db, job):
-        db.execute(insert(db, models.Result).values(result).on_conflict_do_nothing())
+        add_result(db, team, result, artifacts)
         ledger.write_log(db, job, summary)
-
-
-def _as_json(scores: list[float]) -> list[float | None]:
-    return [round(score, 6) if math.isfinite(score) else None for score in scores]

@@ -1,6 +1,7 @@
 """The `miso` job. It keeps its training after each epoch, for whichever worker goes on with it."""
 
 from histopick.encoders.checkpoint import read_checkpoint
+from histopick.encoders.placement import worker_device
 from histopick.files import scratch_folder
 from histopick.miso.experiment import Experiment
 from histopick.miso.networks import FrozenEncoder
@@ -32,6 +33,7 @@ def miso(attempt: Attempt) -> None:
         attempt.advance,
         save=lambda state: attempt.keep(None, {PROGRESS: blobs.put(team, state)}),
         saved=saved and blobs.local_path(team, saved).read_bytes(),
+        device=worker_device(job.pool),
     )
     card, pictures = experiment.run(model, spec.weights and (spec.model or spec.weights[:12]))
     attempt.keep(card, {name: blobs.put(team, png) for name, png in pictures.items()})

@@ -2,31 +2,40 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Collection
 
 from celery import signals
 
-from histopick.errors import HistopickError, with_cause
+from histopick.devices import Device
+from histopick.errors import DeviceError, HistopickError, with_cause
 from histopick_store.broker import WAKE_TASK, Broker, queue_of
 from histopick_store.logs import log
 from histopick_store.store import Store
-from histopick_worker.supervisor import Supervisor
+from histopick_worker.worker import Worker
 
 
-def work(store: Store, pools: Collection[str], idle_seconds: float | None = None) -> None:
+def work(
+    store: Store, device: Device, pools: Collection[str], idle_seconds: float | None = None
+) -> None:
     """Until SIGTERM or Ctrl-C, which hands the running job back, or until idle for so long."""
-    broker, supervisor, busy = Broker(store.settings), Supervisor(store, pools), threading.Lock()
+    broker, busy, stopping = Broker(store.settings), threading.Lock(), threading.Event()
     broker.check()
     store.blobs.objects.check()
     store.wake = broker.wake
+    worker = Worker(store, f"{socket.gethostname()}-{os.getpid()}", device, pools, stopping)
+    faults: list[DeviceError] = []
 
     def drain() -> None:
         with busy:
             try:
-                while not supervisor.stopping.is_set() and supervisor.run_next():
-                    pass
+                worker.drain()
+            except DeviceError as error:
+                faults.append(error)
+                stopping.set()
+                os.kill(os.getpid(), signal.SIGTERM)
             except HistopickError as error:
                 log.warning("No job can be taken: %s", with_cause(error))
             except Exception:
@@ -35,21 +44,21 @@ def work(store: Store, pools: Collection[str], idle_seconds: float | None = None
     def poll() -> None:
         """For wake-ups that were lost, as when Redis is emptied or down."""
         drain()
-        while not supervisor.stopping.wait(store.settings.poll_seconds):
+        while not stopping.wait(store.settings.poll_seconds):
             drain()
-            if idle_seconds is not None and time.monotonic() - supervisor.last_busy >= idle_seconds:
+            if idle_seconds is not None and time.monotonic() - worker.last_busy >= idle_seconds:
                 log.info("No job has come for %g s", idle_seconds)
                 os.kill(os.getpid(), signal.SIGTERM)
 
     broker.app.task(name=WAKE_TASK)(drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays
-    signals.worker_shutting_down.connect(lambda **_: supervisor.stopping.set(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
     poller = threading.Thread(target=poll, name="poller", daemon=True)
     poller.start()
     log.info("Worker started", extra={"fields": {"pools": list(pools)}})
     try:
         # Threads, because a prefork child may not have children, and solo cannot stop softly.
-        worker = broker.app.Worker(
+        celery = broker.app.Worker(
             pool="threads",
             concurrency=1,
             queues=[queue_of(pool) for pool in pools],
@@ -59,11 +68,13 @@ def work(store: Store, pools: Collection[str], idle_seconds: float | None = None
             redirect_stdouts=False,
             quiet=True,
         )
-        worker.start()
-        if worker.exitcode:  # Celery logs what went wrong, and does not raise it
+        celery.start()
+        if celery.exitcode:  # Celery logs what went wrong, and does not raise it
             raise HistopickError("The worker's connection to Redis failed. See the log above.")
     finally:
-        supervisor.stopping.set()
+        stopping.set()
         poller.join()
         with busy:
-            supervisor.close()
+            worker.close()
+        if faults:
+            raise faults[0]

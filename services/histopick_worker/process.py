@@ -8,35 +8,44 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, cast
 
 from pydantic import BaseModel
 
+from histopick.devices import Device
 from histopick_store.ledger import Claim
 from histopick_store.settings import StoreSettings
 
 # Otherwise glibc gives every batch's activations back to the kernel, and faults them in again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-OWN_FLAG = "--own"
+_NO_COMPILER = {"TORCH_DISABLE_NATIVE_JIT": "1"}  # torch's Triton kernels would need one
+
+
+class Setup(BaseModel):
+    is_the_users_own: bool  # only then are the `py:` models run that the user has named
+    turns: Path | None = None
 
 
 class Reply(BaseModel):
     seconds: float = 0
     error: str | None = None
     retryable: bool = False  # the error, so that another attempt is worth making
+    is_out_of_memory: bool = False
+    has_crashed: bool = False  # or stalled
     traceback: str | None = None
 
 
 class ChildProcess:
     """A fresh interpreter and not a fork, since CUDA does not survive one."""
 
-    def __init__(self, settings: StoreSettings, is_the_users_own: bool) -> None:
+    def __init__(self, settings: StoreSettings, device: Device, setup: Setup) -> None:
         self._process = subprocess.Popen(
             # -P keeps a `random.py` in the user's working folder from shadowing a library.
-            [sys.executable, "-P", "-m", "histopick_worker.child", *[OWN_FLAG] * is_the_users_own],
+            [sys.executable, "-P", "-m", "histopick_worker.child"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_KEEP_FREED_MEMORY | dict(os.environ),
+            env=_KEEP_FREED_MEMORY | _NO_COMPILER | dict(os.environ) | device.variables(),
             text=True,
             start_new_session=True,  # Ctrl-C goes to the supervisor, which hands the job back
         )
@@ -44,6 +53,7 @@ class ChildProcess:
         self._replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
         self._write(settings.model_dump_json())
+        self._write(setup.model_dump_json())
 
     @property
     def alive(self) -> bool:
@@ -61,14 +71,13 @@ class ChildProcess:
             if time.monotonic() - self._heard_at < self._stall_seconds:
                 return None
             self.kill()
-            return Reply(
-                error=f"It made no progress for {self._stall_seconds:g} s.", retryable=True
-            )
+            error = f"It made no progress for {self._stall_seconds:g} s."
+            return Reply(error=error, retryable=True, has_crashed=True)
         if line is None:
             error = (
                 f"Its process died with status {self._process.wait()}, perhaps for lack of memory."
             )
-            return Reply(error=error, retryable=True)
+            return Reply(error=error, retryable=True, has_crashed=True)
         return Reply.model_validate_json(line)
 
     def kill(self) -> None:

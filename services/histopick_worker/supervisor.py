@@ -1,26 +1,22 @@
-"""Claim a job, keep its lease while the child computes, and record how it ended."""
+"""Keep a job's lease while the child computes, and record how it ended."""
 
-import os
-import socket
 import threading
 import time
-from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
+from histopick.devices import Device, probed
 from histopick.errors import UnavailableError
-from histopick.schemas.jobs import POOLS
 from histopick_store import ledger
 from histopick_store.ledger import Claim, LostClaimError
 from histopick_store.logs import log
 from histopick_store.models import Job
 from histopick_store.reconcile import reconcile_after
-from histopick_store.schema import require_current
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from histopick_store.workers import announce
-from histopick_worker.process import ChildProcess, Reply
+from histopick_worker.process import ChildProcess, Reply, Setup
 
 # A renewal also notices a cancel, so it comes far more often than the lease needs.
 RENEW_EVERY_SECONDS = 2.0
@@ -29,41 +25,32 @@ STOP_CHECK_SECONDS = 0.1
 
 class Supervisor:
     def __init__(
-        self, store: Store, pools: Collection[str] = POOLS, *, is_the_users_own: bool = False
+        self, store: Store, device: Device, setup: Setup, stopping: threading.Event
     ) -> None:
-        """Only a user's own worker runs the `py:` models that the user has named."""
-        self.store = store
-        self._is_the_users_own = is_the_users_own
-        self.pools = pools
-        self.stopping = threading.Event()
-        self.name = f"{socket.gethostname()}-{os.getpid()}"
-        self.last_busy = time.monotonic()
-        self._announced: tuple[bool, float] | None = None  # whether it was busy, and when
+        self.store, self.stopping = store, stopping
+        self._device, self._setup = device, setup
         self._child: ChildProcess | None = None
         self._renew_seconds = min(RENEW_EVERY_SECONDS, store.settings.lease_seconds / 4)
 
-    def run_next(self) -> bool:
-        """Run one waiting job. False if there was none."""
-        self._pulse()
-        with self.store.transaction() as db:
-            if self.store.is_shared:  # it may have been upgraded since this worker started
-                require_current(db.connection())
-            claim = ledger.claim(db, self.store.settings, self.pools, self.name)
-            self._announce(db, busy=claim is not None)
-        if claim is None:
-            return False
+    def run(self, claim: Claim) -> Reply | None:
+        """Raises `DeviceError`, with the job handed back, if the GPU and not the job failed."""
         log.info("Job started", extra={"fields": claim._asdict()})
+        reply = fault = None
         try:
-            state = self._record(claim, self._await_reply(claim))
+            reply = self._await_reply(claim)
+            if reply and (reply.traceback or reply.has_crashed):
+                fault = self._device_fault(claim)
+            state = self._record(claim, None if fault else reply)
         except LostClaimError:
             self.close()
             state = "no longer this worker's"
         except BaseException:
             self.close()
             raise
-        self.last_busy = time.monotonic()
         log.info("Job is %s", state, extra={"fields": claim._asdict()})
-        return True
+        if fault:
+            raise fault
+        return reply
 
     def close(self) -> None:
         if self._child:
@@ -74,12 +61,12 @@ class Supervisor:
         """None if the worker was asked to stop first."""
         if self._child is None or not self._child.alive:
             self.close()
-            self._child = ChildProcess(self.store.settings, self._is_the_users_own)
+            self._child = ChildProcess(self.store.settings, self._device, self._setup)
         self._child.start(claim)
         renewed = time.monotonic()
         while not self.stopping.is_set():
             if reply := self._child.reply(STOP_CHECK_SECONDS):
-                if reply.traceback:  # an unexpected error may have poisoned CUDA
+                if reply.traceback or reply.is_out_of_memory:  # either may have poisoned CUDA
                     self.close()
                 return reply
             if time.monotonic() - renewed >= self._renew_seconds:
@@ -88,22 +75,19 @@ class Supervisor:
         self.close()
         return None
 
+    def _device_fault(self, claim: Claim) -> BaseException | None:
+        if self._device.gpu is None:
+            return None
+        with ThreadPoolExecutor(1) as pool:
+            probe = pool.submit(probed, self._device.gpu)
+            while not wait([probe], self._renew_seconds).done:
+                self._renew(claim)
+        return probe.exception()
+
     def _renew(self, claim: Claim) -> None:
-        self._pulse()
         # The child computes on through an outage; its next write shows whether it still may.
         with suppress(UnavailableError), self.store.transaction() as db:
             ledger.renew(db, self.store.settings, ledger.held(db, claim))
-            self._announce(db, busy=True)
-
-    def _pulse(self) -> None:
-        if self.store.settings.pulse_file:
-            self.store.settings.pulse_file.touch()
-
-    def _announce(self, db: Session, *, busy: bool) -> None:
-        period, last = self.store.settings.poll_seconds, self._announced
-        if last is None or last[0] != busy or time.monotonic() - last[1] >= period:
-            announce(db, self.name, self.pools, busy=busy, seconds=3 * period)
-            self._announced = busy, time.monotonic()
 
     def _record(self, claim: Claim, reply: Reply | None) -> str:
         """Waits out an outage, which so costs the job one attempt and not all of them."""

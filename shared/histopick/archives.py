@@ -48,7 +48,7 @@ class Member(NamedTuple):
 class _File(NamedTuple):
     open: Opener
     size: int
-    changed: int  # in nanoseconds, as its archive was
+    times: tuple[int, int]  # those of its archive
 
 
 class ArchivePath(PosixPath):
@@ -74,8 +74,9 @@ class ArchivePath(PosixPath):
         return self.is_file() or self.is_dir()
 
     def stat(self, **options: Any) -> os.stat_result:
-        _, size, changed = self._file()
-        return os.stat_result((stat.S_IFREG, *[0] * 5, size, 0, 0, 0), {"st_mtime_ns": changed})
+        _, size, (modified, changed) = self._file()
+        times = {"st_mtime_ns": modified, "st_ctime_ns": changed}
+        return os.stat_result((stat.S_IFREG, *[0] * 5, size, 0, 0, 0), times)
 
     def read_bytes(self) -> bytes:
         with self.opened() as file:
@@ -141,7 +142,7 @@ def on_disk(path: Path) -> Path:
 
 
 def tar_members(path: Path) -> list[Member]:
-    return _tar_members(plain_tar(path), str(path), path.stat().st_mtime_ns)
+    return _tar_members(plain_tar(path), str(path), _times(path))
 
 
 def read_member(tar: Path, member: Member) -> bytes:
@@ -167,11 +168,11 @@ def plain_tar(path: Path) -> Path:
 
 
 def _files_of(part: Path) -> Iterator[tuple[str, _File]]:
-    status = part.stat()
+    times = _times(part)
     if part.name.lower().endswith(TAR_SUFFIXES):
         tar = plain_tar(part)
         for member in tar_members(part):
-            yield member.name, _File(partial(_window, tar, member), member.size, status.st_mtime_ns)
+            yield member.name, _File(partial(_window, tar, member), member.size, times)
     elif is_archive(part.name):
         with _whole(part):
             archive = zipfile.ZipFile(part)
@@ -180,13 +181,18 @@ def _files_of(part: Path) -> Iterator[tuple[str, _File]]:
             with suppress(UnicodeError):  # `zip` writes UTF-8 without the flag that says so
                 name = name if info.flag_bits & 0x800 else name.encode("cp437").decode()
             if not name.endswith(("/", "\\")):
-                yield name, _File(partial(archive.open, info), info.file_size, status.st_mtime_ns)
+                yield name, _File(partial(archive.open, info), info.file_size, times)
     else:
-        yield part.name, _File(lambda: part.open("rb"), status.st_size, status.st_mtime_ns)
+        yield part.name, _File(lambda: part.open("rb"), part.stat().st_size, times)
+
+
+def _times(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=1)  # a tar is looked at once to tell its layout, and once to read it
-def _tar_members(plain: Path, name: str, changed: int) -> list[Member]:
+def _tar_members(plain: Path, name: str, times: object) -> list[Member]:
     members, links = dict[str, Member](), {}
     with _whole(name), plain.open("rb") as file, tarfile.open(plain, "r:") as tar:
         while info := tar.next():
@@ -240,8 +246,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 
 def _copy_of(path: Path, opener: Opener, suffix: str) -> Path:
-    status = path.stat()
-    key = os.fsencode(f"{path.absolute()} {status.st_size} {status.st_mtime_ns}")
+    key = os.fsencode(f"{path.absolute()} {path.stat().st_size} {_times(path)}")
     with _copying:
         copy = Path(_scratch().name, hashlib.sha256(key).hexdigest() + suffix)
         if not copy.exists():

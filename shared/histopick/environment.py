@@ -1,8 +1,6 @@
 """The `HISTOPICK_*` variables that the library reads."""
 
-import ctypes
 import os
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -32,6 +30,7 @@ class Environment(Variables):
     url: str | None = None
     token: str | None = Field(None, repr=False)
     default_pool: Literal["cpu", "gpu"] | None = None  # None: gpu if this machine has a usable one
+    gpu_memory_bytes: PositiveInt | None = None  # the most for a computing process
     retry_seconds: NonNegativeFloat = 120  # how long a client waits out an outage
 
     @field_validator("home")
@@ -67,15 +66,3 @@ def check_limit(setting: str, amount: int, subject: object) -> None:
 def cores() -> int:
     """Those that this process may use, which under Slurm are not all of the machine's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-@cache
-def has_gpu() -> bool:
-    # Every NVIDIA container runtime and driver brings this library; torch takes seconds to say no.
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    # In another process, because neither the API nor a worker's supervisor imports torch.
-    probe = [sys.executable, "-P", "-c", "import torch; exit(not torch.cuda.is_available())"]
-    return subprocess.run(probe, capture_output=True).returncode == 0

@@ -38,6 +38,14 @@ class UnavailableError(HistopickError):
     http_status = 503
 
 
+class DeviceError(HistopickError):
+    """A GPU cannot compute at all, whatever the job."""
+
+
+class GpuMemoryError(HistopickError):
+    """It may pass, since another program may have held the memory."""
+
+
 class DamagedError(HistopickError):
     """A store has lost a file, or holds another under its digest."""
 

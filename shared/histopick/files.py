@@ -19,10 +19,19 @@ PARTIAL_SUFFIX = ".partial"
 CHUNK_BYTES = 2**20
 ABANDONED_AFTER_SECONDS = 24 * 3600
 
+Chunks = Iterable[bytes]
+
 
 def digest_of(document: object) -> str:
     """SHA-256 of a JSON document, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def digest_of_chunks(chunks: Chunks) -> str:
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def digest_of_file(path: Path) -> str:
@@ -30,10 +39,23 @@ def digest_of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def fingerprint(path: Path) -> tuple[str, int, int]:
-    """What tells, without reading a file, that it is the one seen before."""
+def fingerprint(path: Path) -> tuple[str, int, int, int, int]:
+    """What tells, without reading a file, that it is the one seen before.
+
+    `cp -p` and `rsync -t` keep the size and the modification time. Nothing keeps the change time.
+    """
     status = path.stat()
-    return str(path.absolute()), status.st_size, status.st_mtime_ns
+    age = time.time() - status.st_ctime_ns / 1e9
+    if status.st_ctime_ns % 10**9 == 0 and 0 <= age < 1:
+        time.sleep(1 - age)  # Lustre, for one, could not show another change within this second
+        status = path.stat()
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return str(path.absolute()), status.st_size, *times, status.st_ino
+
+
+def state_of(paths: Iterable[Path]) -> str:
+    """A digest of their fingerprints, by whichever path they are reached."""
+    return digest_of([fingerprint(path)[1:] for path in paths])
 
 
 @contextmanager
@@ -50,6 +72,14 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise from_os_error(error, path) from None
+
+
+def write_chunks(path: Path, chunks: Chunks) -> None:
+    try:
+        with path.open("wb") as file:
+            file.writelines(chunks)
     except OSError as error:
         raise from_os_error(error, path) from None
 

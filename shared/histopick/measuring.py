@@ -22,6 +22,7 @@ from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features, Source
 from histopick.encoders.files import is_features
 from histopick.encoders.opening import open_branch
+from histopick.encoders.placement import best_device
 from histopick.encoders.wrapped import (
     AnyEncoder,
     WrappedEncoder,
@@ -39,8 +40,6 @@ from histopick.evaluation.task import Model, Task
 from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.settings import (
-    DEFAULT_PRECISION,
-    DEFAULT_REPEATS,
     EncoderSettings,
     Precision,
 )
@@ -115,22 +114,22 @@ def measure(
     file = None if isinstance(model, nn.Module) else find_one_checkpoint(model)
     if file and is_features(file.path.name):
         options = options.for_features(None, folders.reporter)
-    suite = options.laid_over(None, name_of).with_defaults(repeats=DEFAULT_REPEATS)
+    suite = options.laid_over(None, name_of)
     with ExitStack() as stack:
         stack.enter_context(_isolated(suite.settings().seed))
+        pool = suite.settings().pool or Environment().default_pool or "gpu"
         if isinstance(model, nn.Module):
             stack.enter_context(in_eval_mode(model))
             source: Model = _Live(bare := without_wrappers(model))
             if not (isinstance(bare, AnyEncoder) or suite.settings().encoder.mean):
                 whose = "timm's for its name" if pixel_statistics(bare).mean else "ImageNet's"
                 folders.reporter.note(ASSUMED_PIXELS.format(whose))
-            has_gpu = any(parameter.is_cuda for parameter in model.parameters())
+            device = WrappedEncoder(model).like.device
         elif file:
             how, overrides = suite.reading_options(), suite.settings().encoder
             source = open_branch(file, suite.branch, how, folders.reporter, overrides)
-            has_gpu = torch.cuda.is_available()
-        pool = suite.settings().pool or Environment().default_pool or "gpu"
-        precision = suite.settings().precision or DEFAULT_PRECISION[pool if has_gpu else "cpu"]
+            device = best_device(pool)
+        suite, precision = suite.settled(pool if device.type == "cuda" else "cpu")
         scratch = _Scratch(
             Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="histopick-")))
         )
@@ -142,12 +141,20 @@ def measure(
             for name, sample in folders.samples(suite, group_regex).items()
         }
         return _scores(
-            source, suite, precision, datasets, probes, scratch.folder / "cache", folders.reporter
+            source,
+            device,
+            suite,
+            precision,
+            datasets,
+            probes,
+            scratch.folder / "cache",
+            folders.reporter,
         )
 
 
 def _scores(
     model: Model,
+    device: torch.device,
     suite: Suite,
     precision: Precision,
     datasets: Mapping[str, PackedDataset],
@@ -163,7 +170,15 @@ def _scores(
     scores: dict[str, float] = {}
     warnings = review(suite, manifests, lambda name: datasets[name].index)
     for each in plan(suite, manifests, precision):
-        task = Task("", model, datasets[each.dataset], each.protocol, cache, lambda work: None)
+        task = Task(
+            "",
+            model,
+            datasets[each.dataset],
+            each.protocol,
+            cache,
+            lambda work: None,
+            device=device,
+        )
         if each.name in probes:
             new = _probed(each.name, probes[each.name], task)
             warnings = [w for w in warnings if not w.startswith(f"{each.name}: ")]  # about splits
@@ -223,7 +238,9 @@ class _Live:
     module: nn.Module
     name: str = "model"
 
-    def embedder(self, overrides: EncoderSettings, precision: Precision) -> Embedder:
+    def embedder(
+        self, overrides: EncoderSettings, precision: Precision, device: torch.device
+    ) -> Embedder:
         given = overrides.model_dump(exclude_none=True)
         if fixed := given.keys() - {"mean", "std"}:
             raise InputError(f"A live module has its own {min(fixed)}. Leave it out of [encoder].")

@@ -61,6 +61,8 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         "keep_final": f"It is the last {'' if is_last else 'scored '}checkpoint.",
     }
     sentences = [f"{verdicts[recommended.verdict]} {recommended.reason}"]
+    if recommended.is_lost and not recommended.file:
+        sentences.insert(0, "But its file has gone or changed, and histopick has no copy of it.")
     if rivals := [epoch for epoch in recommended.tied if epoch != recommended.epoch]:
         sentences.append(f"Tied with it: {axis} {ranges(rivals, selection.table['epoch'], 8)}.")
     if selection.branch not in (None, "model", "features"):

@@ -6,7 +6,7 @@ A claim is a job's id with its attempt number. Every write by a worker checks bo
 that lost its job, to a cancel or an expired lease, can change nothing.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -46,9 +46,16 @@ def submit(db: Session, job: Job) -> Job:
 
 
 def claim(
-    db: Session, settings: StoreSettings, pools: Collection[str], worker: str | None = None
+    db: Session,
+    settings: StoreSettings,
+    pools: Collection[str],
+    worker: str | None = None,
+    suits: Callable[[Job], bool] = lambda job: True,
 ) -> Claim | None:
-    """Take the oldest job of the team that has the fewest running, and then has waited longest."""
+    """Take the oldest job of the team that has the fewest running, and then has waited longest.
+
+    If that one does not suit, none is taken, so that no job is passed over.
+    """
     running = select(func.count()).where(
         Job.state == "running", Job.pool.in_(pools), Job.team_id == Team.id
     )
@@ -65,6 +72,8 @@ def claim(
     for *_, team, pool in sorted(queues):
         waiting = select(Job).filter_by(state="queued", pool=pool, team_id=team).order_by(Job.id)
         if job := db.scalar(waiting.limit(1).with_for_update(skip_locked=True, key_share=True)):
+            if not suits(job):
+                return None
             job.state, job.attempt, job.error = "running", job.attempt + 1, None
             job.worker, job.seconds_left = worker, None
             renew(db, settings, job)
@@ -154,7 +163,8 @@ def requeue_expired(db: Session, settings: StoreSettings) -> set[int]:
     return {job.run_id for job in jobs if job.run_id and job.state == "failed"}
 
 
-def reclaim_all(db: Session) -> None:
-    """For the only worker of a home, at its start: whoever ran these is dead."""
+def reclaim(db: Session, is_dead: Callable[[str], bool]) -> None:
+    """Without waiting for their leases, where it can be told that a worker has ended."""
     for job in db.scalars(select(Job).filter_by(state="running")).all():
-        requeue(db, job, "Its process ended; queued again.")
+        if is_dead(job.worker or ""):
+            requeue(db, job, "Its process ended; queued again.")

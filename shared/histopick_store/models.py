@@ -22,7 +22,8 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from histopick.schemas.jobs import JobKind, JobState
-from histopick.schemas.readings import READER_VERSION
+from histopick.schemas.locations import Location
+from histopick.schemas.readings import READER_VERSION, Reading
 from histopick.schemas.selections import AliasName, Axis, Direction, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import HELD_OUT, Scoring
@@ -138,6 +139,7 @@ class Run(Base):
     pool: Mapped[Pool | None] = mapped_column(String(16))
     precision: Mapped[Precision | None] = mapped_column(String(16))
     repeats: Mapped[int | None]  # where its config states none; kept when our default changes
+    mixed_precision: Mapped[bool] = mapped_column(default=True, server_default=false())  # likewise
     stated_axis: Mapped[Axis | None] = mapped_column(String(16))  # by its first table
     reader_version: Mapped[int] = mapped_column(default=READER_VERSION, server_default="1")
     warnings: Mapped[list[str]] = mapped_column(default=list)
@@ -190,9 +192,19 @@ class Checkpoint(Base):
     file: Mapped[str | None]
     weights: Mapped[str | None]
     reading: Mapped[dict[str, Any] | None]  # of its file, if a client made the weights from one
+    location: Mapped[dict[str, Any] | None]  # of that file, if it is the user's
+    in_place: Mapped[bool] = mapped_column(server_default=false())  # no blob holds its weights
     pruned: Mapped[bool] = mapped_column(server_default=false())  # its scores stay
     in_budget: Mapped[bool] = mapped_column(server_default=false())
     created_at: Mapped[datetime] = _now()
+
+    @property
+    def place(self) -> Location | None:
+        return Location.model_validate(self.location) if self.location else None
+
+    @property
+    def how_read(self) -> Reading:
+        return Reading.model_validate(self.reading or {})
 
 
 class Alias(Base):

@@ -28,20 +28,25 @@ class Queue:
     def sync(self, wanted: Mapping[Checkpoint, list[Evaluation]], *, may_add: bool = True) -> None:
         """Withdraw the jobs that are not wanted, and add those that are lacking."""
         by_id = {checkpoint.id: checkpoint for checkpoint in wanted}
-        jobs = defaultdict(list)
-        for job in self._jobs():
+        known, jobs = self._jobs(), defaultdict(list)
+        # After the jobs: one that ends in between is then seen in at least one of the two.
+        is_asked = any(wanted.values())
+        scored = results_of(self.db, self.run, Checkpoint.id.in_(by_id)) if is_asked else {}
+        for job in known:
             checkpoint = by_id.get(job.checkpoint_id or 0)
-            if checkpoint and self._serves(job, checkpoint, wanted[checkpoint]):
+            # Its results may have come from elsewhere, and no worker here may be able to run it.
+            is_spent = job.state not in ("running", "done") and all(
+                (job.spec["weights"], digest) in scored for digest in job.spec["protocols"].values()
+            )
+            if checkpoint and not is_spent and self._serves(job, checkpoint, wanted[checkpoint]):
                 jobs[checkpoint].append(job)
                 if job.state in ACTIVE_STATES:
                     wake_after_commit(self.db, job.pool)
             elif job.state != "done":
                 self.db.delete(job)
-        if not (may_add and any(wanted.values())):
+        if not may_add:
             return
 
-        # After the jobs: one that ends in between is then seen in at least one of the two.
-        scored = results_of(self.db, self.run, Checkpoint.id.in_(by_id))
         for checkpoint, evaluations in wanted.items():
             # A failed or cancelled job covers its evaluations too: only the user retries it.
             covered = {

@@ -13,7 +13,7 @@ from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, MetricImport
 from histopick.schemas.selections import Direction, Role
 from histopick.text import truncated_list
-from histopick_store.blobs.catalogue import require
+from histopick_store.blobs.catalogue import hold, require
 from histopick_store.database import insert, now
 from histopick_store.models import Alias, Checkpoint, Metric, Run, Score
 from histopick_store.reconcile import reconcile
@@ -29,8 +29,7 @@ _METRICS_OF_RUN = select(Metric.name, Metric.id).where(Metric.run_id == bindpara
 
 
 def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) -> Checkpoint:
-    if update.weights:
-        require(db, run.team_id, [update.weights], "weights")
+    in_place = _is_left_in_place(db, run, update)
     checkpoint = db.scalar(select(Checkpoint).filter_by(run_id=run.id, epoch=epoch))
     if update.axis not in (None, run.axis):
         if db.scalar(select(exists().where(Checkpoint.run_id == run.id))):
@@ -57,7 +56,7 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
                 "if this is another run, give it another name."
             )
         db.execute(delete(Score).filter_by(checkpoint_id=checkpoint.id))
-        checkpoint.loss = checkpoint.step = checkpoint.file = None
+        checkpoint.loss = checkpoint.step = checkpoint.file = checkpoint.location = None
     if update.file and update.weights:
         # A trainer overwrites `checkpoint.pth`, so that name no longer leads to an earlier epoch.
         overwritten = sql_update(Checkpoint).filter_by(run_id=run.id, file=update.file)
@@ -67,7 +66,9 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
         if (value := getattr(update, field)) is not None:
             setattr(checkpoint, field, value)
     if update.weights:
-        checkpoint.pruned = False
+        checkpoint.pruned, checkpoint.in_place = False, in_place
+        if update.location or update.file:
+            checkpoint.location = update.location.model_dump() if update.location else None
         checkpoint.reading = reading.model_dump(exclude_defaults=True) if reading else None
     db.flush()
     columns = {name: [value] for name, value in update.metrics.items()}
@@ -101,9 +102,19 @@ def renumber_by_step(db: Session, run: Run) -> None:
     reconcile(db, run)
 
 
+def _is_left_in_place(db: Session, run: Run, update: CheckpointUpdate) -> bool:
+    """Otherwise its weights must be stored. A copy that is there anyway is used."""
+    if not update.weights:
+        return False
+    if update.in_place and update.location:
+        return not hold(db, run.team_id, [update.weights])
+    require(db, run.team_id, [update.weights], "weights")
+    return False
+
+
 def _is_read_anew(checkpoint: Checkpoint, update: CheckpointUpdate, reading: Reading) -> bool:
     """Its weights differ because of how its file is read, so what was reported of it holds."""
-    before = Reading.model_validate(checkpoint.reading or {})
+    before = checkpoint.how_read
     is_untouched = reading.source is not None and reading.source == before.source
     is_told_otherwise = reading.reading_options() != before.reading_options() and not before.source
     is_its_file = update.file is not None and update.file == checkpoint.file

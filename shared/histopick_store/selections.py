@@ -22,15 +22,28 @@ def selection_of(
     selection.run, selection.branch, selection.provisional = run.name, table.branch, provisional
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
-    selection.warnings += _caveats(db, run, selection)
+    _vet_files(db, run, selection)
+    selection.warnings += _caveats(run, selection)
     return selection
 
 
-def _caveats(db: Session, run: Run, selection: Selection) -> Iterator[str]:
-    chosen = [choice.epoch for choice in selection.choices().values()]
-    pruned = select(Checkpoint.epoch).filter_by(run_id=run.id, pruned=True)
-    for epoch in db.scalars(pruned.where(Checkpoint.epoch.in_(chosen))):
-        yield f"The weights of {run.axis} {epoch} were pruned, so use your own file of it."
+def _vet_files(db: Session, run: Run, selection: Selection) -> None:
+    """Those of another machine are for its client to check."""
+    choices = selection.choices().values()
+    chosen = select(Checkpoint).filter_by(run_id=run.id).order_by(Checkpoint.epoch)
+    for row in db.scalars(chosen.where(Checkpoint.epoch.in_([c.epoch for c in choices]))):
+        for choice in choices:
+            choice.is_lost |= row.pruned and choice.epoch == row.epoch
+        place = row.place if row.file or row.in_place else None
+        if place and place.host is None and (why := place.staleness()):
+            selection.disown_file(row.epoch, why, has_copy=not (row.in_place or row.pruned))
+        elif row.pruned:
+            selection.warnings.append(
+                f"The weights of {run.axis} {row.epoch} were pruned, so use your own file of it."
+            )
+
+
+def _caveats(run: Run, selection: Selection) -> Iterator[str]:
     final = selection.recommended and selection.recommended.final_epoch
     if run.budget and final not in (None, selection.table["epoch"][-1]):
         yield f"The budget did not reach the {run.axis}s after {final}. Raise it."

@@ -31,6 +31,7 @@ class StoreSettings(Environment):
     blob_grace_seconds: NonNegativeFloat = 24 * 3600
     blob_capacity_bytes: PositiveInt | None = None  # only for the alert: S3 does not tell
     require_gpu: bool = False
+    results: Path | None = None  # a folder where workers also look for results, and write them
     pulse_file: Path | None = None  # a worker touches it while it lives, for a probe to see
 
     @property

@@ -18,7 +18,8 @@ class Store:
         self.settings = settings
         self.engine = database.connect(settings)
         cache = Cache(settings.cache, settings.cache_bytes)
-        self.blobs = Blobs(_objects(settings), cache, self.transaction)
+        incoming = settings.home / "blobs" / "incoming"
+        self.blobs = Blobs(_objects(settings), cache, incoming, self.transaction)
         # Called with a pool's name after a transaction that left jobs waiting in it.
         self.wake: Callable[[str], None] = lambda pool: None
 

@@ -61,7 +61,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Generate tissue-like tiles, train a tiny encoder, evaluate its checkpoints, and pick."""
-    from histopick.workflows.evaluation import settle
+    from histopick.workflows.sweep import settle
 
     serve = "histopick serve" if shutil.which("histopick") else f"{sys.argv[0]} serve"
     with options.connect() as client:

@@ -3,12 +3,14 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import typer
 from pydantic import BaseModel
 from rich.filesize import decimal
 
+from histopick.devices import default_device
 from histopick.errors import HistopickError, with_cause
 from histopick.schemas.teams import Identity
 from histopick.text import counted, truncated_list
@@ -71,10 +73,9 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
 def _device() -> str:
     if find_spec("torch") is None:
         return "no torch, so no jobs can run here"
-    import torch
-
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no usable GPU"
-    return f"torch {torch.__version__}, {gpu}"
+    device, problem = default_device()
+    found = f"GPU {device.gpu} computes" if device.gpu else problem or "no usable GPU"
+    return f"torch {version('torch')}, {found}"
 
 
 def _server() -> str:

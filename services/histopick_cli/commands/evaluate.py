@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-import histopick
 from histopick.errors import InputError
 from histopick.schemas.selections import Axis
 from histopick.text import counted
 from histopick.wording import duration
 from histopick_cli import options, suite_flags
 from histopick_cli.selection_view import show
-from histopick_cli.terminal import exit_with, print_result, print_table, say
+from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
 
 if TYPE_CHECKING:
     from histopick.workflows.dry_run import Estimate
@@ -51,6 +50,20 @@ def evaluate(
         int | None,
         typer.Option(metavar="N", min=0, help="Give the benchmarks to N checkpoints; 0 for all."),
     ] = None,
+    in_place: Annotated[
+        bool | None,
+        typer.Option(
+            "--in-place/--copy", help="Score the files where they lie, and store no weights."
+        ),
+    ] = None,
+    devices: options.Devices = None,
+    results: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where shards write results, and they are gathered from."),
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Score only this share, counted from 0.")
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Follow the folders while a trainer writes to them.")
     ] = False,
@@ -70,21 +83,33 @@ def evaluate(
     """
     from histopick.evaluation.drafting import SuiteOptions
     from histopick.workflows.dry_run import estimate
-    from histopick.workflows.evaluation import prepare
+    from histopick.workflows.placement import Placement
+    from histopick.workflows.preparation import prepare
+    from histopick.workflows.sharding import score_share
+    from histopick.workflows.sweep import sweep
     from histopick_cli.watch import follow
 
     suite = SuiteOptions.among(locals() | suite_flags.parsed(benchmark, held_out, rank_metrics))
     if watch and (absent := [source for source in checkpoints if not Path(source).is_dir()]):
         raise InputError(f"--watch follows folders, and {absent[0]} is none.")
-    with options.connect() as client:
+    placement = Placement.among(locals())
+    if (watch and results) or (shard and dry_run):
+        raise InputError("--watch takes no --results, and --dry-run no --shard.")
+    if shard:
+        share = score_share(checkpoints, suite, axis, placement, TerminalReporter())
+        print_result(as_json, share, " ".join(share.notes))
+        exit_with(share.problems)
+    with options.connect() as client, placement.applied(client.api) as workers:
+        is_following = watch and not dry_run
+        prepared = prepare(
+            client, checkpoints, run, suite, axis, in_place, may_be_empty=is_following
+        )
         if dry_run:
-            prepared = prepare(client, checkpoints, run, suite, axis)
-            print_result(as_json, estimate(prepared), _print_estimate)
+            print_result(as_json, estimate(prepared, workers, placement.results), _print_estimate)
             exit_with(prepared.scan.problems)
         if watch:
-            prepared = prepare(client, checkpoints, run, suite, axis, may_be_empty=True)
             show(follow(client, prepared, checkpoints, idle), as_json)
-        show(histopick.evaluate(checkpoints, run, **dict(suite), axis=axis, client=client), as_json)
+        show(sweep(client, prepared, placement), as_json)
 
 
 def _print_estimate(plan: "Estimate") -> None:
@@ -95,7 +120,8 @@ def _print_estimate(plan: "Estimate") -> None:
         [plan.axis, "file", "evaluations", "forward passes"],
         ((j.epoch, j.file, ", ".join(j.evaluations), f"{j.forward_passes:,}") for j in plan.jobs),
     )
+    workers = "one worker" if plan.workers == 1 else f"{plan.workers} workers"
     say(
         f"\n{counted(len(plan.jobs), 'job')}, about {decimal(plan.disk_bytes)} of disk, and about "
-        f"{duration(plan.seconds)} with one worker on this machine."
+        f"{duration(plan.seconds)} with {workers} on this machine."
     )

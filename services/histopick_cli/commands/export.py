@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 import histopick
 from histopick.errors import InputError
-from histopick.schemas.runs import Prunable, Prune
+from histopick.schemas.runs import CheckpointInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
 from histopick.text import counted, truncated_list
 from histopick_cli import options
@@ -44,9 +44,10 @@ def prune(
         for reason in dict.fromkeys(plan.kept.values()):
             epochs = [epoch for epoch, why in plan.kept.items() if why == reason]
             err.print(plain(f"Keeping {run.axis} {truncated_list(epochs, 20)}, which {reason}."))
+        plan.files = _still_there(plan.files, client.api.checkpoints(run.id))
         amount = f"{counted(len(plan.epochs), 'checkpoint')} ({decimal(plan.bytes)})"
         if plan.epochs and not plan.bytes:
-            err.print(plain("Other checkpoints hold the same weights, so no disk is freed."))
+            err.print(plain("They lie in place, or others share their weights: no disk is freed."))
         if plan.epochs:
             err.print(plain(f"To free: {amount}: {run.axis} {truncated_list(plan.epochs, 60)}."))
             if not (yes or sys.stdin.isatty()):
@@ -56,4 +57,14 @@ def prune(
             if not yes:
                 typer.confirm("Free them? This cannot be undone.", abort=True, err=True)
             client.api.http.send("POST", route, Prune(epochs=plan.epochs))
-    print_result(as_json, plan, f"Freed {amount}.")
+    lines = [f"Freed {amount}."]
+    if plan.files:
+        size = decimal(sum(Path(file).stat().st_size for file in plan.files))
+        lines += [f"No run here needs these files of yours ({size}). It is for you to delete them:"]
+    print_result(as_json, plan, "\n".join([*lines, *plan.files]))
+
+
+def _still_there(paths: list[str], checkpoints: list[CheckpointInfo]) -> list[str]:
+    """With their shards. A file that has changed may hold what was never scored."""
+    places = [c.location for c in checkpoints if c.location and c.location.path in paths]
+    return [str(f) for place in places if place.condition() == "unchanged" for f in place.files()]

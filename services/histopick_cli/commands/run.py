@@ -84,7 +84,7 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
                 c.epoch,
                 c.file,
                 number(c.loss),
-                "pruned" if c.pruned else c.weights and c.weights[:12],
+                "pruned" if c.pruned else c.weights and c.weights[:12] + " in place" * c.in_place,
                 c.weights and f"{len(c.results)} of {len(info.evaluations)}",
             )
             for c in checkpoints

@@ -7,8 +7,11 @@ from typing import Annotated, Literal, get_args
 
 import typer
 
+from histopick.devices import ALL_CORES, Device, default_device, usable_devices
 from histopick.errors import InputError
 from histopick.schemas.jobs import POOLS
+from histopick_cli import options
+from histopick_store.logs import log, log_as_json
 
 Service = Literal["registry", "selection", "dashboard"]
 
@@ -20,6 +23,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     only: Annotated[Service | None, typer.Option(help="Serve just this service.")] = None,
+    devices: options.Devices = None,
 ) -> None:
     """Serve the API and the dashboard, on the shared stores or on HISTOPICK_HOME with a worker."""
     import uvicorn
@@ -27,10 +31,9 @@ def serve(
 
     from histopick_cli.server import create_app, create_lone_dashboard
     from histopick_store import tokens
-    from histopick_store.logs import log_as_json
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
-    from histopick_worker.local import LocalWorker
+    from histopick_worker.local import LocalWorkers
 
     log_as_json()
     settings, services = StoreSettings(), [only] if only else list(get_args(Service))
@@ -50,6 +53,11 @@ def serve(
         settings.require("database_url")
     if "registry" in services:
         settings.require_all_stores()
+    chosen = _devices(devices) if devices else []
+    if chosen and (settings.database_url or "registry" not in services):
+        raise InputError("--devices is for a home's own workers. Give `worker` a --device.")
+    if chosen:
+        settings.default_pool = "gpu" if chosen[0].gpu else "cpu"
     store = Store(settings).open()
     is_private = host in LOOPBACK and not store.is_shared
     anonymous = tokens.local_caller(store) if is_private else None
@@ -63,7 +71,7 @@ def serve(
             store.wake, checks = broker.wake, [store.blobs.objects.check]
             broker.check()  # only at the start: without Redis, jobs merely start later
         elif "registry" in services:
-            cleanup.callback((worker := LocalWorker(store)).stop)
+            cleanup.callback((worker := LocalWorkers(store, chosen)).stop)
             store.wake = worker.wake
             worker.wake()
         for check in checks:
@@ -78,19 +86,22 @@ def serve(
 
 def worker(
     pool: Annotated[
-        list[str] | None, typer.Option(help="cpu, gpu or train; may be repeated. By default, all.")
+        list[str] | None,
+        typer.Option(help="cpu, gpu or train; may be repeated. By default, all that it can."),
     ] = None,
     idle: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", min=0, help="End after so long without a job."),
     ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="A GPU's number, `last` or `cpu`. By default, the first GPU.")
+    ] = None,
 ) -> None:
-    """Run jobs of a shared platform, one at a time."""
-    from histopick.environment import has_gpu
-    from histopick_store.logs import log_as_json
+    """Run jobs of a shared platform, on one device."""
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
     from histopick_worker.pooled import work
+    from histopick_worker.worker import pools_of
 
     if unknown := set(pool or ()) - set(POOLS):
         raise InputError(f"There is no pool {unknown.pop()!r}. The pools are {', '.join(POOLS)}.")
@@ -98,11 +109,29 @@ def worker(
     settings = StoreSettings()
     settings.require("database_url")
     settings.require_all_stores()
-    if (settings.require_gpu or "gpu" in (pool or ())) and not has_gpu():
+    own, problem = ALL_CORES, None
+    if device:
+        own, *more = _devices(device)
+        if more:
+            raise InputError("A worker has one device. Start one for each.")
+    elif pool != ["cpu"] or settings.require_gpu:
+        own, problem = default_device()
+    if (settings.require_gpu or "gpu" in (pool or ())) and not own.gpu:
         cause = "HISTOPICK_REQUIRE_GPU" if settings.require_gpu else "--pool gpu"
         raise InputError(
-            f"{cause}: torch finds no usable GPU. Check the driver and CUDA_VISIBLE_DEVICES, and "
-            "that a container was given one."
+            f"{cause}: {problem or 'torch finds no usable GPU.'} Check the driver and "
+            "CUDA_VISIBLE_DEVICES, and that a container was given one."
+        )
+    if problem:
+        log.warning(
+            "%s This worker computes on the CPU, and takes no job of the gpu pool.", problem
         )
     settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)  # its cache holds tiles
-    work(Store(settings).open(), pool or POOLS, idle)
+    work(Store(settings).open(), own, pool or pools_of(own), idle)
+
+
+def _devices(asked: str) -> list[Device]:
+    devices, problems = usable_devices(asked)
+    for problem in problems:
+        log.warning(problem)
+    return devices

@@ -44,7 +44,7 @@ def train(
     For several GPUs: torchrun --nproc-per-node N --no-python -- histopick train ...
     """
     from histopick.evaluation.drafting import SuiteOptions
-    from histopick.workflows.evaluation import settle
+    from histopick.workflows.sweep import settle
 
     table = command_table(config, "train") | ({"model": model} if model else {})
     settings = TrainSettings.checked(table, f"{config}, [train]")

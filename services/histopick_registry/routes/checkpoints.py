@@ -1,5 +1,6 @@
 """A run's checkpoints and their weights."""
 
+import pkgutil
 from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
@@ -11,13 +12,19 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from histopick.errors import NotFoundError
+from histopick.errors import ForbiddenError, NotFoundError
 from histopick.schemas.common import FileName, Name, Page
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, ResultInfo
 from histopick.scores.samples import SAMPLES, SAMPLES_TABLE, samples_csv
 from histopick_registry.receiving import BINARY_BODY, receive_blob
-from histopick_registry.sending import blob_response, media_type_of, read_index, read_whole
+from histopick_registry.sending import (
+    blob_response,
+    media_type_of,
+    read_index,
+    read_whole,
+    stream_response,
+)
 from histopick_store.access import Scope
 from histopick_store.models import Checkpoint, Dataset, Evaluation, Result, Run
 from histopick_store.reconcile import with_weights
@@ -52,6 +59,9 @@ def record_checkpoint(
     caller: Authenticated, run_id: RowId, epoch: EpochInPath, update: CheckpointUpdate
 ) -> CheckpointInfo:
     """Record an epoch. Repeating it is harmless. With weights, it queues the run's suite."""
+    is_local = update.in_place or (update.location and update.location.host is None)
+    if is_local and not caller.in_process:
+        raise ForbiddenError("This server opens no paths. Upload the weights, and name the host.")
     with caller.transaction() as scope:
         run = scope.to_change(Run, run_id)
         verb = "replaced" if update.replace else "recorded"
@@ -88,7 +98,13 @@ def download_weights(
         run = scope.get(Run, run_id)
         if (checkpoint := scope.db.scalar(with_weights(run).filter_by(epoch=epoch))) is None:
             raise NotFoundError(f"Run {run.name} has no weights for epoch {epoch}, or pruned them.")
-        return blob_response(request, scope, run.team_id, str(checkpoint.weights))
+        if not checkpoint.in_place:
+            return blob_response(request, scope, run.team_id, str(checkpoint.weights))
+    # By name, since it takes torch, which only a home has. So has only a home such checkpoints.
+    opened = pkgutil.resolve_name("histopick.encoders.in_place:open_in_place")(
+        checkpoint.place, checkpoint.weights, checkpoint.how_read, run.reader_version
+    )
+    return stream_response(request, str(checkpoint.weights), opened.size, opened.chunks())
 
 
 @router.get(
@@ -144,6 +160,8 @@ def _infos(db: Session, run: Run, checkpoints: Sequence[Checkpoint]) -> list[Che
             file=checkpoint.file,
             weights=checkpoint.weights,
             pruned=checkpoint.pruned,
+            in_place=checkpoint.in_place,
+            location=checkpoint.place,
             results={
                 evaluation.name: _result_info(evaluation, result)
                 for evaluation in (run.evaluations if checkpoint.weights else ())

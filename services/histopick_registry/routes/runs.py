@@ -154,6 +154,7 @@ def _info(scope: Scope, run: Run) -> RunInfo:
         pool=run.pool,
         precision=run.precision,
         reader_version=run.reader_version,
+        mixed_precision=run.mixed_precision,
         repeats=(suite.settings().repeats or run.repeats) if suite else None,
         evaluations=[
             Evaluation(

@@ -3,12 +3,15 @@
 from functools import partial
 
 import numpy as np
+import torch
 
 from histopick.arrays import Array
 from histopick.benchmarks.attention_head import fit_attention_head
+from histopick.benchmarks.bags import Bags
 from histopick.benchmarks.classifier import decisions, score_decisions
 from histopick.datasets.splits import Partition, repeated_splits
-from histopick.evaluation.task import Task
+from histopick.encoders.placement import CPU
+from histopick.evaluation.task import Piece, Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import AttentionSettings
 from histopick.scores.classification import METRICS
@@ -18,18 +21,23 @@ from histopick.scores.scorer import Predictions
 
 def evaluate(task: Task, settings: AttentionSettings) -> Outcome:
     shards = task.dataset.manifest.shards_for(settings.tiles)
-    bags = [_bag(task, shard, settings.tiles_per_image) for shard in shards]
-    return attention_probe(bags, task.index(settings.tiles), settings, task.seed)
+    bags = task.embedded([_bag(task, shard, settings.tiles_per_image) for shard in shards])
+    return attention_probe(bags, task.index(settings.tiles), settings, task.seed, task.device)
 
 
 def attention_probe(
-    bags: list[Array], index: Index, settings: AttentionSettings, seed: int
+    features: list[Array],
+    index: Index,
+    settings: AttentionSettings,
+    seed: int,
+    device: torch.device = CPU,
 ) -> Outcome:
+    bags = Bags(features, device)
     repeats = [_predict(bags, parts, settings) for parts in repeated_splits(index, settings, seed)]
     return score_decisions(repeats, METRICS, index, seed)
 
 
-def _predict(bags: list[Array], parts: Partition, settings: AttentionSettings) -> Predictions:
+def _predict(bags: Bags, parts: Partition, settings: AttentionSettings) -> Predictions:
     fit = fit_attention_head(bags, parts, settings)
     validation, test = (
         np.exp(fit.head.log_probabilities(bags, items)) for items in (parts.validation, parts.test)
@@ -37,13 +45,9 @@ def _predict(bags: list[Array], parts: Partition, settings: AttentionSettings) -
     return decisions(parts, validation, test, weight_decay=fit.weight_decay, epochs=fit.epochs)
 
 
-def _bag(task: Task, shard: Shard, most: int | None) -> Array:
-    """The class tokens of an image's tiles, or of a seeded draw of them."""
+def _bag(task: Task, shard: Shard, most: int | None) -> Piece:
+    """An image's tiles, or a seeded draw of them."""
     random = np.random.default_rng([task.seed, int(shard.digest[:8], 16)])
     rows = np.sort(random.permutation(shard.count)[:most])
-    compute = partial(_class_tokens, task, shard, rows)
-    return np.array(task.cached(["bag", shard.digest, rows.tolist()], len(rows), compute))
-
-
-def _class_tokens(task: Task, shard: Shard, rows: Array) -> Array:
-    return task.embedder.class_tokens(task.dataset.tiles(shard)[rows], task.advance)
+    read = partial(task.dataset.read, shard, rows)
+    return Piece(["bag", shard.digest, rows.tolist()], len(rows), read)

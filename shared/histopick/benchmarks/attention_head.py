@@ -1,22 +1,19 @@
 """Gated attention pooling over a bag of tiles (Ilse et al., 2018), then a linear layer."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 from histopick.arrays import Array
+from histopick.benchmarks.bags import Bags
 from histopick.benchmarks.linear_head import batch_size
 from histopick.datasets.splits import Partition
-from histopick.encoders.embedding import best_device
 from histopick.schemas.settings import AttentionSettings, SlideSettings
-
-Bags = Sequence[Array]  # each (tiles, features); only one is in use at a time
 
 
 class AttentionHead(nn.Module):
@@ -28,9 +25,9 @@ class AttentionHead(nn.Module):
         self.classifier = nn.Linear(heads * len(mean), classes)
         nn.init.zeros_(self.classifier.weight)
 
-    def forward(self, bag: Array) -> tuple[Tensor, Tensor]:
+    def forward(self, bag: Tensor) -> tuple[Tensor, Tensor]:
         """The (classes,) logits, and each tile's (tiles, heads) weights."""
-        tiles = (torch.tensor(bag, device=self.mean.device) - self.mean).div_(self.std)
+        tiles = (bag - self.mean).div_(self.std)
         scores = self.attention(self.content(tiles).tanh() * self.gate(tiles).sigmoid())
         weights = scores.softmax(dim=0)
         return self.classifier((weights.T @ tiles).flatten()), weights
@@ -42,7 +39,7 @@ class AttentionHead(nn.Module):
         return torch.tensor(logits, dtype=torch.float64).log_softmax(dim=1).numpy()
 
     @torch.no_grad()
-    def weights(self, bag: Array) -> Array:
+    def weights(self, bag: Tensor) -> Array:
         """Each tile's share of the attention, over all heads."""
         return np.asarray(self(bag)[1].mean(dim=1).cpu().numpy())
 
@@ -62,7 +59,7 @@ def fit_attention_head(
     on_epoch: Callable[[], None] = lambda: None,
 ) -> Fit:
     """The decay and the epoch with the lowest validation loss."""
-    device, (mean, std) = best_device(), _mean_and_std(bags, parts.train)
+    device, (mean, std) = bags.device, bags.mean_and_std(parts.train)
     train, labels = torch.from_numpy(parts.train), torch.from_numpy(parts.labels).to(device)
     fits = []
     for decay in settings.weight_decays:
@@ -87,10 +84,3 @@ def fit_attention_head(
                 break
         fits += [best] if best else []
     return min(fits, key=lambda fit: fit.validation_loss)
-
-
-def _mean_and_std(bags: Bags, items: Array) -> tuple[Tensor, Tensor]:
-    scaler = StandardScaler()
-    for item in items:
-        scaler.partial_fit(bags[item].astype(np.float32))
-    return torch.tensor(scaler.mean_).float(), torch.tensor(scaler.scale_).float()

@@ -11,11 +11,12 @@ from histopick import encoders
 from histopick.arrays import Array
 from histopick.benchmarks.nuclei.planning import DECODER_STAGE, TOKEN_STAGE
 from histopick.datasets.augment import Augmentation
-from histopick.encoders.embedding import Embedder, best_device
+from histopick.encoders.embedding import Embedder
+from histopick.encoders.placement import best_device
 from histopick.encoders.weights import EncoderWeights
 from histopick.environment import cores
 from histopick.schemas.datasets import TILE_SIZE
-from histopick.schemas.settings import EncoderSettings, Precision
+from histopick.schemas.settings import EncoderSettings, Pool, Precision
 
 TIMING_SECONDS = 0.7
 
@@ -29,7 +30,8 @@ class Costs:
         decoding = sum(amount for stage, amount in work.items() if stage.startswith(DECODER_STAGE))
         total = (sum(work.values()) - decoding) * _pass_seconds(self.embedder)
         if decoding:  # which is counted in passes of a ViT-S
-            total += decoding * _pass_seconds(Embedder(encoders.create("vit_small").eval()))
+            unit = Embedder(encoders.create("vit_small").eval(), device=self.embedder.device)
+            total += decoding * _pass_seconds(unit)
         if views := work.get("views"):
             augment, random, tile = Augmentation(), np.random.default_rng(0), _tiles(1)[0]
             total += views * _seconds_each(lambda: augment(tile, random)) / cores()
@@ -47,10 +49,11 @@ class Costs:
 
 
 def measure_costs(
-    weights: EncoderWeights, overrides: EncoderSettings, precision: Precision
+    weights: EncoderWeights, overrides: EncoderSettings, precision: Precision, pool: Pool
 ) -> Costs:
-    can_run = precision != "float16" or best_device().type == "cuda"
-    return Costs(weights.embedder(overrides, precision if can_run else "float32"))
+    device = best_device(pool)
+    can_run = precision != "float16" or device.type == "cuda"
+    return Costs(weights.embedder(overrides, precision if can_run else "float32", device))
 
 
 def _pass_seconds(embedder: Embedder) -> float:

@@ -1,11 +1,14 @@
 """The linear benchmark: a linear classifier on class tokens."""
 
+import torch
 from sklearn.preprocessing import StandardScaler
 
 from histopick.arrays import Array
 from histopick.benchmarks.classifier import decisions, score_decisions
 from histopick.benchmarks.linear_head import fit_linear_head
+from histopick.benchmarks.neighbours import knn_labels
 from histopick.datasets.splits import Partition, repeated_splits
+from histopick.encoders.placement import CPU
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LinearSettings
@@ -18,15 +21,20 @@ METRICS = classification.METRICS | {"knn_accuracy": mean_of("knn_correct")}
 
 def evaluate(task: Task, settings: LinearSettings) -> Outcome:
     index = task.index(settings.tiles)
-    return linear_probe(task.class_tokens(settings.tiles), index, settings, task.seed)
+    return linear_probe(task.class_tokens(settings.tiles), index, settings, task.seed, task.device)
 
 
-def linear_probe(features: Array, index: Index, settings: LinearSettings, seed: int) -> Outcome:
+def linear_probe(
+    features: Array, index: Index, settings: LinearSettings, seed: int, device: torch.device = CPU
+) -> Outcome:
     splits = repeated_splits(index, settings, seed)
-    return score_decisions([predict(features, p, settings) for p in splits], METRICS, index, seed)
+    repeats = [predict(features, parts, settings, device) for parts in splits]
+    return score_decisions(repeats, METRICS, index, seed)
 
 
-def predict(features: Array, parts: Partition, settings: LinearSettings) -> Predictions:
+def predict(
+    features: Array, parts: Partition, settings: LinearSettings, device: torch.device = CPU
+) -> Predictions:
     scaler = StandardScaler().fit(features[parts.train])
     train, validation, test = (
         (scaler.transform(features[part]), parts.labels[part])
@@ -40,5 +48,5 @@ def predict(features: Array, parts: Partition, settings: LinearSettings) -> Pred
         weight_decay=head.weight_decay,
         epochs=head.epochs,
     )
-    predictions.values["knn_correct"] = classification.knn_labels(*train, test[0]) == test[1]
+    predictions.values["knn_correct"] = knn_labels(*train, test[0], device) == test[1]
     return predictions

@@ -1,16 +1,13 @@
 """The rank metrics of a checkpoint on packed tiles."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 from sklearn.preprocessing import normalize
-from torch import nn
 
-from histopick.arrays import Array
+from histopick.arrays import Array, Tiles
 from histopick.datasets.augment import Augmentation
-from histopick.environment import cores
-from histopick.evaluation.task import Task
+from histopick.evaluation.task import Piece, Task
 from histopick.rank import metrics, spectra
 from histopick.schemas.datasets import Shard
 from histopick.schemas.settings import LidarSettings, RankSettings
@@ -42,14 +39,20 @@ def lidar(task: Task, settings: LidarSettings) -> Outcome:
     step = max(1, VIEWS_AT_ONCE // settings.views)
     pieces = []
     for shard in task.dataset.manifest.shards_for(settings.tiles):
-        count = min(shard.count, remaining)
+        count, tiles = min(shard.count, remaining), task.dataset.tiles(shard)
         remaining -= count
         for start in range(0, count, step):
             rows = range(start, min(start + step, count))
             content = ["views", shard.digest, rows.start, rows.stop, settings.views, task.seed]
-            compute = partial(_embedded_views, task, head, shard, rows, settings.views)
-            pieces.append(task.cached(content, len(rows) * settings.views, compute))
-    views = np.concatenate(pieces)
+            make = partial(_views, tiles, shard, rows, settings.views, task.seed)
+            pieces.append(Piece(content, len(rows) * settings.views, make))
+
+    def embed(batch: Array) -> Array:
+        """(tiles, views, width), of unit length."""
+        features: Array = normalize(task.embedder.class_tokens(batch, task.advance, head))
+        return features.reshape(-1, settings.views, features.shape[1])
+
+    views = np.concatenate(task.embedded(pieces, embed))
     no_head = "LiDAR was measured on the class token where a file has no projection head."
     return Outcome(
         {"lidar": metrics.lidar(views)},
@@ -59,17 +62,12 @@ def lidar(task: Task, settings: LidarSettings) -> Outcome:
     )
 
 
-def _embedded_views(
-    task: Task, head: nn.Module | None, shard: Shard, rows: range, views: int
-) -> Array:
-    """(tiles, views, width), of unit length. A tile has the same views for every checkpoint."""
-    tiles, augment = task.dataset.tiles(shard), Augmentation()
-
-    def views_of(row: int) -> Array:
-        random = np.random.default_rng([task.seed, int(shard.digest[:8], 16), row])
-        return np.stack([augment(tiles[row], random) for _ in range(views)])
-
-    with ThreadPoolExecutor(cores()) as pool:
-        batch = np.concatenate(list(pool.map(views_of, rows)))
-    features: Array = normalize(task.embedder.class_tokens(batch, task.advance, head))
-    return features.reshape(len(rows), views, -1)
+def _views(tiles: Tiles, shard: Shard, rows: range, views: int, seed: int) -> Array:
+    """A tile has the same views for every checkpoint."""
+    augment = Augmentation()
+    made = np.empty((len(rows), views, augment.size, augment.size, 3), np.uint8)
+    for own, row in zip(made, rows, strict=True):
+        tile, random = tiles[row], np.random.default_rng([seed, int(shard.digest[:8], 16), row])
+        for view in own:
+            view[:] = augment(tile, random)
+    return made.reshape(-1, *made.shape[2:])

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from histopick.arrays import Array
-from histopick.benchmarks.attention_head import Bags, fit_attention_head
+from histopick.benchmarks.attention_head import fit_attention_head
+from histopick.benchmarks.bags import Bags
 from histopick.datasets.splits import Partition, slide_splits
-from histopick.evaluation.task import Task
+from histopick.encoders.placement import CPU
+from histopick.evaluation.task import Piece, Task
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import SlideSettings
 from histopick.scores.classification import mean_auc
@@ -31,19 +34,29 @@ class BagsOnDisk(Sequence[Array]):
         return len(self.files)
 
     def __getitem__(self, item: Any) -> Any:
-        return np.load(self.files[item](), mmap_mode="r")
+        return np.load(self.files[item](), mmap_mode="c")  # torch wants it writable
 
 
 def embed_slide(task: Task, shards: Sequence[Shard]) -> Array:
     """(tiles, width), in half precision, since a study's bags take many gigabytes."""
-    pieces = (task.embedder.class_tokens(task.dataset.tiles(s), task.advance) for s in shards)
-    return np.concatenate([piece.astype(np.float16) for piece in pieces])
+
+    def embed(tiles: Array) -> Array:
+        return task.embedder.class_tokens(tiles, task.advance).astype(np.float16)
+
+    pieces = [Piece(None, shard.count, partial(task.dataset.read, shard)) for shard in shards]
+    return np.concatenate(task.embedded(pieces, embed))
 
 
 def evaluate(task: Task, settings: SlideSettings) -> Outcome:
     dataset = task.dataset
     outcome, attention = slide_probe(
-        BagsOnDisk(task.bags), dataset.index, settings, task.seed, task.advance, task.scratch
+        BagsOnDisk(task.bags),
+        dataset.index,
+        settings,
+        task.seed,
+        task.advance,
+        task.scratch,
+        task.device,
     )
     for number, (item, weights) in enumerate(attention.items(), start=1):
         slide = dataset.manifest.slides[item]
@@ -56,16 +69,17 @@ def evaluate(task: Task, settings: SlideSettings) -> Outcome:
 
 
 def slide_probe(
-    bags: Bags,
+    features: Sequence[Array],
     index: Index,
     settings: SlideSettings,
     seed: int,
     advance: Callable[[float], None] = lambda splits: None,
     kept: Callable[[str, Callable[[], Array]], Array] = lambda name, compute: compute(),
+    device: torch.device = CPU,
 ) -> tuple[Outcome, dict[int, Array]]:
     """Also gives the attention on a few test slides. `kept` saves each split's outcome."""
     splits = slide_splits(index, settings, seed)
-    attention = {}
+    bags, attention = Bags(features, device), {}
 
     def predict(number: int, parts: Partition) -> Array:
         head = fit_attention_head(bags, parts, settings, partial(advance, 0)).head
@@ -81,7 +95,7 @@ def slide_probe(
         repeats.append(Predictions(parts.test, values))
         advance(1)
     outcome = score(repeats, {"auc": mean_auc}, index.groups, seed, pooled=True)
-    outcome.details = {"classes": splits[0].classes, "slides": len(bags)}
+    outcome.details = {"classes": splits[0].classes, "slides": len(features)}
     return outcome, attention
 
 

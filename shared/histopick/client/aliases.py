@@ -32,7 +32,8 @@ def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
         )
     if alias and alias.weights != checkpoint.weights:
         raise NotFoundError(f"Epoch {epoch} of run {name} was replaced. Wait for its new scores.")
-    file = api.local_file(f"/runs/{run.id}/checkpoints/{epoch}/weights", checkpoint.weights)
+    route = f"/runs/{run.id}/checkpoints/{epoch}/weights"
+    file = api.local_file(route, checkpoint.weights, is_stored=not checkpoint.in_place)
     if (info := api.run_info(run.id)).suite:
         file = _as_evaluated(file, checkpoint.weights, info.suite, info.reader_version)
     return CheckpointFile(file, f"{name}@{which}", is_in_a_cache=True, epoch=epoch)

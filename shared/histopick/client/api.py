@@ -38,11 +38,16 @@ class Api:
     http: Connection
     home: Path
     reporter: Reporter
+    shared_memo: Memo | None = None  # of checkpoint files, where other machines read them too
     _known_runs: dict[int, RunInfo | None] = field(default_factory=dict)
 
     @property
     def memo(self) -> Memo:
         return Memo(self.home / "cache" / "memo")
+
+    @property
+    def weights_memo(self) -> Memo:
+        return self.shared_memo or self.memo
 
     @property
     def transfers(self) -> Transfers:
@@ -54,9 +59,9 @@ class Api:
     def cached(self, digest: str) -> Path:
         return self.home / "cache" / "blobs" / digest
 
-    def local_file(self, route: str, digest: str) -> Path:
+    def local_file(self, route: str, digest: str, *, is_stored: bool = True) -> Path:
         """The blob that a route gives, as a file that must not be changed."""
-        if self.http.embedded:
+        if self.http.embedded and is_stored:
             return self.http.embedded.blob_path(digest)
         file = self.cached(digest)
         return file if file.exists() else self.transfers.download(route, file)
@@ -129,7 +134,15 @@ class Api:
         return self.http.fetch(RunProgress, "GET", f"/runs/{run}/progress")
 
     def select(self, request: SelectionRequest) -> Selection:
-        return self.http.fetch(Selection, "POST", "/selections", request)
+        selection = self.http.fetch(Selection, "POST", "/selections", request)
+        # A server checks only the files that its own program named.
+        for epoch in sorted(
+            {c.epoch for c in selection.choices().values() if c.file and c.weights}
+        ):
+            info = self.checkpoint(request.run, epoch)
+            if info.location and info.location.host and (why := info.location.staleness()):
+                selection.disown_file(epoch, why, has_copy=not info.pruned)
+        return selection
 
     def comparison(self, runs: list[int]) -> Comparison:
         return from_reply(
@@ -163,20 +176,23 @@ class Api:
 
     def wait_for(self, job: JobInfo, show: Callable[[float], None]) -> JobInfo:
         """The job once it has ended. `show` gets its progress meanwhile."""
-        polling = self.poll()
+        polling = self.poll(job.pool)
         while (job := self.job(job.id)).state in ACTIVE_STATES:
             show(job.progress)
             next(polling)
         return job
 
-    def poll(self) -> Iterator[float]:
+    def poll(self, pool: str | None) -> Iterator[float]:
         """Each step sleeps a little longer, and gives the seconds since the first."""
         started = time.monotonic()
         while True:
-            if self.http.embedded:
-                self.http.embedded.check()
+            self.check_workers(pool)
             time.sleep(min(POLL_SECONDS[0] + (time.monotonic() - started) / 20, POLL_SECONDS[1]))
             yield time.monotonic() - started
+
+    def check_workers(self, pool: str | None) -> None:
+        for note in self.http.embedded.check(pool) if self.http.embedded else ():
+            self.reporter.note_once(note)
 
     def retry(self, job: int) -> JobInfo:
         return self.http.fetch(JobInfo, "POST", f"/jobs/{job}/retry")

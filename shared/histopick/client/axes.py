@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from histopick.client.api import Api
-from histopick.client.weights import Stored
+from histopick.client.weights import Numbers
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
 from histopick.filenames import EPOCH
@@ -19,7 +19,7 @@ class Position(NamedTuple):
     is_only_a_step: bool = False  # so that its `epoch` is no more than a number in its name
 
     @classmethod
-    def of(cls, file: CheckpointFile, stored: Stored) -> "Position":
+    def of(cls, file: CheckpointFile, stored: Numbers) -> "Position":
         named = file.step_in_name()
         step = named if stored.step is None else stored.step
         if stored.epoch is not None:

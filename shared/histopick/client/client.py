@@ -1,6 +1,7 @@
 """Where a program starts."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from histopick.client.aliases import stored_checkpoint
@@ -30,7 +31,9 @@ class Client:
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         given: dict[str, Any] = {"url": url, "token": token}
-        environment = Environment(**{name: value for name, value in given.items() if value})
+        self._connect(Environment(**{name: value for name, value in given.items() if value}))
+
+    def _connect(self, environment: Environment) -> None:
         self.api = Api(Connection(environment), environment.home, Reporter())
         self._spool = Spool(self.api)
         factories.trust_home(environment.home)
@@ -78,6 +81,13 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class PrivateClient(Client):
+    """Embedded in a home of its own, whatever the environment says."""
+
+    def __init__(self, home: Path) -> None:
+        self._connect(Environment(home=home, url=None))
 
 
 def in_default_registry(run: str, which: str) -> CheckpointFile:

@@ -1,20 +1,26 @@
 """HTTP to the API: time-outs, retries, and problem documents turned back into errors."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import httpx2
 from pydantic import BaseModel
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from histopick import errors
+from histopick.devices import Device
 from histopick.environment import Environment
 from histopick.errors import HistopickError, InputError, UnavailableError
+from histopick.files import Chunks
 from histopick.schemas.common import from_reply
+from histopick.schemas.settings import Pool
+
+if TYPE_CHECKING:
+    from histopick.evaluation.result_files import StoredResult
 
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
@@ -38,8 +44,21 @@ class EmbeddedServer(Protocol):
     url: str
     token: str
 
-    def check(self) -> None:
-        """Raise if its worker has stopped."""
+    def check(self, pool: str | None = None) -> list[str]:
+        """Raise if no worker is left for that pool's jobs. Gives notes on the devices."""
+
+    def working(
+        self, devices: Sequence[Device], pool: Pool | None, results: Path | None
+    ) -> AbstractContextManager[None]:
+        """For so long, with those workers, that pool for new runs, and that folder of results."""
+
+    def default_pool(self) -> Pool: ...
+
+    def put_chunks(self, chunks: Chunks) -> str: ...
+
+    def has_result(self, weights: str, protocol: str) -> bool: ...
+
+    def add_result(self, result: "StoredResult") -> None: ...
 
     def blob_path(self, digest: str) -> Path: ...
 

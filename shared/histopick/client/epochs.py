@@ -10,13 +10,14 @@ from typing import Literal, NamedTuple
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.axes import Position, axis_for, go_by_step
-from histopick.client.weights import prepare_weights, reader_of
+from histopick.client.weights import location_of, prepare_weights, reader_of
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
 from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.filenames import EPOCH, number_in
 from histopick.schemas.common import Epoch, Name, Request
+from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
 
@@ -38,6 +39,7 @@ class LoggedFile(NamedTuple):
     epoch: int | None = None
     step: int | None = None
     reading: Reading | None = None
+    location: Location | None = None
 
 
 @contextmanager
@@ -51,7 +53,9 @@ def logged_file(api: Api, run: int, source: object, *, by_step: bool) -> Iterato
         # Beside a step, a folder's number is too weak a sign of an epoch.
         is_plain = not by_step or number_in(file.path.stem) is not None or EPOCH.search(file.label)
         epoch = file.epoch_in_name() if is_plain else None
-        yield LoggedFile(file.path, file.label, epoch, file.step_in_name())
+        yield LoggedFile(
+            file.path, file.label, epoch, file.step_in_name(), None, location_of(api, file)
+        )
     else:
         from histopick.encoders.snapshot import snapshot  # brings torch
 

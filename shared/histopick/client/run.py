@@ -118,7 +118,7 @@ class Run:
         by_step = epoch is None and step is not None
         with logged_file(self._api, self.id, path, by_step=by_step) as file:
             entry = {"epoch": epoch, "epoch_in_name": file.epoch, "step_in_name": file.step}
-            update |= {"file": file.label, "reading": file.reading}
+            update |= {"file": file.label, "reading": file.reading, "location": file.location}
             logged = LoggedEpoch.checked(entry | {"run": self.id, "update": update})
             if all(value is None for value in (epoch, step, file.label, file.epoch, file.step)):
                 raise InputError("log_checkpoint needs an epoch or a step.")
@@ -137,13 +137,13 @@ class Run:
         """
         if not isinstance(timeout, Real | None):
             raise InputError(f"The timeout must be a number of seconds, and is {timeout!r}.")
-        polling = self._api.poll()
         self._spool.flush()
         if self._api.http.embedded:  # starts its worker on what an earlier process left
             self._api.reconcile(self.id)
         state = self._api.progress(self.id)
         if state.finished:
             return
+        polling = self._api.poll(self._api.run_info(self.id).pool)
         with self._api.reporter.task("Evaluating", state.work_left) as progress:
             while not state.finished:
                 if next(polling) > (math.inf if timeout is None else timeout):

@@ -2,27 +2,43 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from histopick.client.api import Api
 from histopick.client.axes import Position, axis_for, go_by_step
-from histopick.client.weights import Stored, Weights, prepare_weights, reader_of, stored_position
+from histopick.client.weights import (
+    Numbers,
+    Weights,
+    known_weights,
+    location_of,
+    prepare_weights,
+    reader_of,
+    stored_position,
+)
 from histopick.encoders.discovery import RANDOM_PREFIX, STORED
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.hub import HUB_PREFIX
+from histopick.encoders.parts import shards_of
 from histopick.errors import HistopickError, InputError
 from histopick.filenames import EPOCH
 from histopick.files import digest_of
 from histopick.schemas.common import MAX_EPOCH
+from histopick.schemas.locations import Location
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.tables.reading import read_table
+from histopick.text import counted
+
+LARGE_COPY_BYTES = 10**9
 
 
 @dataclass(frozen=True)
@@ -41,8 +57,10 @@ class CheckpointScan:
     suite: Suite  # which says how to read them
     run: RunInfo | None = None  # unless it is new
     asked_axis: Axis | None = None
+    in_place: bool = False
     problems: list[str] = field(default_factory=list)
     is_whole: bool = True  # so that a lone file may do without an epoch
+    is_a_share: bool = False  # a shard's, which leaves the files without an epoch to the gathering
     pruned: Collection[str | None] = ()  # weights that the run has let go of, and is not sent again
     _has_guessed: bool = False
 
@@ -66,15 +84,18 @@ class CheckpointScan:
     def epochs(self, *, upload: bool = True) -> Iterator[SavedEpoch]:
         seen: dict[int, SavedEpoch] = {}
         losses, axis = cache(losses_in_dino_log), self.axis
+        if upload and not self.in_place:
+            self._announce_large_copy()
         with self.api.reporter.task("Reading checkpoints", len(self.files)) as progress:
             for file in self.files:
                 try:
-                    if weights := self._weights(file, seen.values(), upload):
+                    location = location_of(self.api, file)
+                    if weights := self._weights(file, seen.values(), upload, location):
                         # `last.safetensors` needs no epoch if it repeats another file.
                         repeats = any(s.update.weights == weights.digest for s in seen.values())
                         epoch = self._number(file, weights, repeats)
                         if epoch is not None and epoch not in seen:
-                            seen[epoch] = self._saved(epoch, file, weights, losses)
+                            seen[epoch] = self._saved(epoch, file, weights, location, losses)
                             yield seen[epoch]
                         elif epoch is not None and seen[epoch].update.weights != weights.digest:
                             raise _collision(axis, file, seen[epoch])
@@ -100,14 +121,51 @@ class CheckpointScan:
                 self.problems.append(f"{saved.file.path}: {error}")
         return taken
 
+    def _announce_large_copy(self) -> None:
+        new = [file for file in self.files if not (file.is_in_a_cache or self._is_stored(file))]
+        with suppress(InputError, OSError):  # reading its weights will tell of it
+            parts = (part for file in new for part in (file.path, *shards_of(file.path)))
+            if sum(part.stat().st_size for part in parts) < LARGE_COPY_BYTES:
+                return
+
+            from histopick.encoders.checkpoint import read_checkpoint  # brings torch
+
+            # A file's own size counts its optimiser, which is not kept.
+            first = read_checkpoint(new[0].path, None, self.options, version=self.version)
+            if (size := first.size * len(new)) < LARGE_COPY_BYTES:
+                return
+            amount = f"Copying {counted(len(new), 'checkpoint')}, about {decimal(size)},"
+            self.api.reporter.note(
+                f"{amount} into {self.api.home}, which has "
+                f"{decimal(shutil.disk_usage(self.api.home).free)} free. With --in-place, they are "
+                "scored where they lie."
+                if self.api.http.embedded
+                else f"{amount} to {self.api.http.url}. Without HISTOPICK_URL, --in-place would "
+                "score them where they lie."
+            )
+
+    def _is_stored(self, file: CheckpointFile) -> bool:
+        with suppress(InputError):
+            if known := known_weights(self.api, file, self.options, self.version):
+                return known.digest in self.pruned or self.api.transfers.has(known.digest)
+        return False
+
     def _weights(
-        self, file: CheckpointFile, earlier: Iterable[SavedEpoch], upload: bool
+        self,
+        file: CheckpointFile,
+        earlier: Iterable[SavedEpoch],
+        upload: bool,
+        location: Location | None,
     ) -> Weights | None:
         """None if they were pruned."""
         prepare = partial(prepare_weights, self.api, file, self.options, self.version)
         if self.pruned and prepare(upload=False).digest in self.pruned:
             return None
-        weights = prepare(upload=upload)
+        if self.in_place and not location:
+            self.api.reporter.note_once(
+                f"{file.label} has no path to be found by, so it is copied."
+            )
+        weights = prepare(upload=upload and not (self.in_place and location))
         if (first := next(iter(earlier), None)) and first.model != weights.model:
             raise InputError(
                 f"{file.path} is {weights.model}, but {first.file.path} is "
@@ -122,6 +180,7 @@ class CheckpointScan:
         number: int,
         file: CheckpointFile,
         weights: Weights,
+        location: Location | None,
         losses: Callable[[Path], dict[int, float]],
     ) -> SavedEpoch:
         is_in_the_log = weights.epoch is not None and self.axis == "epoch"
@@ -132,18 +191,20 @@ class CheckpointScan:
             "axis": "step" if self.axis == "step" else None,
             "loss": (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss),
             "reading": weights.reading,
+            "location": location,
+            "in_place": self.in_place and location is not None,
         }
         checked = CheckpointUpdate.checked(update, file.path)
         return SavedEpoch(number, file, weights.size, weights.model, checked)
 
-    def _number(self, file: CheckpointFile, stored: Stored, repeats: bool) -> int | None:
+    def _number(self, file: CheckpointFile, stored: Numbers, repeats: bool) -> int | None:
         axis, position = self.axis, Position.of(file, stored)
         number = position.epoch if axis == "epoch" else position.step
         is_bare = number is None and (stored.epoch is None or self.asked_axis == "step")
         is_guessed = is_bare or (stored.epoch is None and axis == "epoch")
         if is_bare and not EPOCH.search(file.label):
             number = file.epoch_in_name()  # a bare number, which counts whatever the run does
-        if number is None and repeats:
+        if number is None and (repeats or self.is_a_share):
             return None
         if number is None and self.is_whole and len(self.files) == 1 and not self.asked_axis:
             return 0

@@ -38,6 +38,13 @@ class SuiteDraft:
         packed = [n for n in self.suite.dataset_names() if n not in self.samples | self.slide_sets]
         return [*changed_since_packing(map(self.api.dataset, packed))]
 
+    def leave_out_held_out(self) -> None:
+        """The samples keep their sizes, and so the other evaluations their protocols."""
+        self.suite = self.suite.model_copy(update={"held_out": {}})
+        names = self.suite.dataset_names()
+        self.samples = {name: s for name, s in self.samples.items() if name in names}
+        self.slide_sets = {name: s for name, s in self.slide_sets.items() if name in names}
+
     def register(self) -> Suite:
         names = {
             provisional: register(self.api, sample.listing.source, self.packer.pack(sample)).name

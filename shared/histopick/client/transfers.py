@@ -1,6 +1,7 @@
 """Uploads and downloads that stream, resume, and are checked by their digest."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from histopick.client.connection import TIMEOUT_SECONDS, Connection
 from histopick.errors import HistopickError, NotFoundError
-from histopick.files import CHUNK_BYTES, atomic_write, read_range
+from histopick.files import CHUNK_BYTES, Chunks, atomic_write, read_range, write_chunks
 from histopick.schemas.uploads import Parts
 
 PART_BYTES = 128 * 2**20  # the most that a broken upload sends again
@@ -50,13 +51,22 @@ class Transfers:
                 self.http.send("POST", f"/uploads/{digest}", joined, timeout=_timeout(size))
         return digest
 
+    def put_chunks(self, chunks: Chunks, scratch: Path) -> str:
+        """An embedded home writes them just once. A server's upload needs a file, to resume."""
+        if self.http.embedded:
+            return self.http.embedded.put_chunks(chunks)
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            write_chunks(file := Path(folder, "blob"), chunks)
+            return self.put_file(file)
+
     def download(self, path: str, target: Path) -> Path:
-        hasher = hashlib.sha256()
+        # Weights that lie in place may have to be read whole before their first byte is sent.
+        hasher, timeout = hashlib.sha256(), None if self.http.embedded else TIMEOUT_SECONDS
         with atomic_write(target) as file:
 
             def rest() -> str:
                 headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
-                with self.http.stream("GET", path, headers=headers) as response:
+                with self.http.stream("GET", path, headers=headers, timeout=timeout) as response:
                     for chunk in response.iter_bytes():
                         hasher.update(chunk)
                         file.write(chunk)

@@ -10,11 +10,12 @@ from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import shards_of
 from histopick.errors import InputError
+from histopick.files import state_of
 from histopick.schemas.runs import CheckpointInfo, Rewind
 from histopick.schemas.selections import Axis
 from histopick.schemas.suites import Suite
 
-State = tuple[int, int]  # of a file: when it was last written, and its size
+State = tuple[int, str]  # of a file: when it was last written, and its fingerprint
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Watcher:
     run: int
     sources: list[str]
     axis: Axis | None = None
+    in_place: bool = False
     problems: dict[Path, str] = field(default_factory=dict)  # until the file changes
     _seen: dict[Path, State] = field(default_factory=dict)
     _read: dict[Path, State] = field(default_factory=dict)
@@ -50,7 +52,7 @@ class Watcher:
     def _take(self, file: CheckpointFile) -> None:
         run = self.api.run_info(self.run)
         scan = CheckpointScan(
-            self.api, [file], run.suite or Suite(), run, self.axis, is_whole=False
+            self.api, [file], run.suite or Suite(), run, self.axis, self.in_place, is_whole=False
         )
         scan.take_axis()
         known = {checkpoint.epoch: checkpoint for checkpoint in self.api.checkpoints(self.run)}
@@ -73,8 +75,9 @@ class Watcher:
             c.file == label for c in known.values() if c.epoch >= saved.epoch
         )
         if before and before.weights == saved.update.weights:
-            if not any(map(str.isdigit, label)):  # `checkpoint.pth` will not last
-                saved.update.file = before.file or label
+            is_lasting = any(map(str.isdigit, label))  # which `checkpoint.pth` is not
+            if not is_lasting and before.file not in (None, label):
+                saved.update.file, saved.update.location = before.file, before.location
         elif before and before.weights and is_rewritten:
             self.api.http.send("POST", f"/runs/{self.run}/rewind", Rewind(to=saved.epoch))
             saved.update.replace, axis = True, saved.update.axis or "epoch"
@@ -86,5 +89,5 @@ class Watcher:
 
 
 def _state_of(path: Path) -> State:
-    parts = [part.stat() for part in (path, *shards_of(path))]
-    return max(part.st_mtime_ns for part in parts), sum(part.st_size for part in parts)
+    parts = [path, *shards_of(path)]
+    return max(part.stat().st_mtime_ns for part in parts), state_of(parts)

@@ -1,21 +1,21 @@
 """A checkpoint file as the registry takes it: canonical weights, known by their digest."""
 
-import tempfile
-from pathlib import Path
+from contextlib import suppress
 
 from pydantic import BaseModel
 
 from histopick.client.api import Api
 from histopick.encoders import factories
 from histopick.encoders.files import CheckpointFile
-from histopick.encoders.parts import parts_of
+from histopick.encoders.parts import parts_of, shards_of
 from histopick.errors import InputError, from_os_error
-from histopick.files import digest_of_file, fingerprint
+from histopick.files import digest_of_chunks, fingerprint
+from histopick.schemas.locations import Location
 from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
 from histopick.schemas.runs import RunInfo
 
 
-class Stored(BaseModel):
+class Numbers(BaseModel):
     """As a file stores them."""
 
     epoch: int | None = None
@@ -23,7 +23,7 @@ class Stored(BaseModel):
     loss: float | None = None
 
 
-class Weights(Stored):
+class Weights(Numbers):
     digest: str
     size: int
     model: str  # what every checkpoint of one training has in common
@@ -36,14 +36,30 @@ def reader_of(run: RunInfo | None) -> tuple[ReadOptions, int]:
     return options, run.reader_version if run else READER_VERSION
 
 
-def stored_position(api: Api, file: CheckpointFile, version: int) -> Stored:
-    if known := api.memo.get(key := ["position", version, _state_of(file)], Stored):
+def stored_position(api: Api, file: CheckpointFile, version: int) -> Numbers:
+    if known := api.weights_memo.get(key := ["position", version, _state_of(file)], Numbers):
         return known
 
     from histopick.encoders.checkpoint import read_position  # brings torch
 
-    api.memo.put(key, stored := Stored(**read_position(file.path, version)._asdict()))
+    api.weights_memo.put(key, stored := Numbers(**read_position(file.path, version)._asdict()))
     return stored
+
+
+def location_of(api: Api, file: CheckpointFile) -> Location | None:
+    """Taken before a file is read, so that a change in between shows."""
+    if file.is_in_a_cache:
+        return None
+    with suppress(InputError, OSError):  # reading it will tell of these
+        return Location.of(file.path, shards_of(file.path), is_embedded=bool(api.http.embedded))
+    return None
+
+
+def known_weights(
+    api: Api, file: CheckpointFile, options: ReadOptions, version: int
+) -> Weights | None:
+    """Of a file that is unchanged since it was last read."""
+    return api.weights_memo.get(_key(file, options, version), Weights)
 
 
 def prepare_weights(
@@ -56,10 +72,7 @@ def prepare_weights(
     is_private_copy: bool = False,
 ) -> Weights:
     """A file that is unchanged since it was last sent is not opened."""
-    key = ["weights", version, READER_VERSION, dict(options), _state_of(file)]
-    if options.model and options.model.startswith(factories.PREFIX):
-        key.append(factories.code_digest(options.model))
-    known = api.memo.get(key, Weights)
+    known = api.weights_memo.get(key := _key(file, options, version), Weights)
     if known and (not upload or api.transfers.has(known.digest)):
         return known
 
@@ -69,19 +82,27 @@ def prepare_weights(
     checkpoint = read_checkpoint(
         file.path, label, options, version=version, is_private=is_private_copy
     )
-    with tempfile.TemporaryDirectory(dir=api.scratch()) as folder:
-        checkpoint.save(canonical := Path(folder) / "weights.safetensors")
-        weights = Weights(
-            digest=api.transfers.put_file(canonical) if upload else digest_of_file(canonical),
-            size=canonical.stat().st_size,
-            model=checkpoint.chosen("student").outline.architecture.describe(),
-            reading=checkpoint.reading,
-            epoch=checkpoint.epoch,
-            step=checkpoint.step,
-            loss=checkpoint.loss,
-        )
-    api.memo.put(key, weights)
+    chunks = checkpoint.chunks()
+    weights = Weights(
+        digest=api.transfers.put_chunks(chunks, api.scratch())
+        if upload
+        else digest_of_chunks(chunks),
+        size=checkpoint.size,
+        model=checkpoint.chosen("student").outline.architecture.describe(),
+        reading=checkpoint.reading,
+        epoch=checkpoint.epoch,
+        step=checkpoint.step,
+        loss=checkpoint.loss,
+    )
+    api.weights_memo.put(key, weights)
     return weights
+
+
+def _key(file: CheckpointFile, options: ReadOptions, version: int) -> list[object]:
+    key: list[object] = ["weights", version, READER_VERSION, dict(options), _state_of(file)]
+    if options.model and options.model.startswith(factories.PREFIX):
+        key.append(factories.code_digest(options.model))
+    return key
 
 
 def _state_of(file: CheckpointFile) -> list[object]:

@@ -27,6 +27,10 @@ class PackedDataset:
     def tiles(self, shard: Shard) -> Tiles:
         return open_tiles(self.local_path(shard.digest), shard)
 
+    def read(self, shard: Shard, rows: Array | None = None) -> Array:
+        """Decoded and in memory, so that whoever uses them waits for no disk."""
+        return self.tiles(shard)[np.arange(shard.count) if rows is None else rows]
+
     def masks(self, shard: Shard) -> Array:
         """(count, height, width) labels, memory-mapped."""
         with _whole():

@@ -16,8 +16,9 @@ from histopick.dino.model import DinoModel, dino_loss
 from histopick.dino.schedules import scheduled
 from histopick.encoders.checkpoint import Checkpoint
 from histopick.encoders.containers import read_container, safetensors
-from histopick.encoders.embedding import best_device
+from histopick.encoders.placement import best_device
 from histopick.errors import HistopickError, InputError
+from histopick.files import write_chunks
 from histopick.schemas.settings import DEFAULT_PRECISION, Pool
 from histopick.schemas.training import TrainSettings
 
@@ -101,7 +102,8 @@ class Learner(nn.Module):
         }
         progress = {"step": self.step, "losses": self.losses, "scaler": self.scaler.state_dict()}
         tensors = self.state_dict() | moments
-        safetensors.write(path, tensors, [tensors], {"format": STATE_FORMAT, **progress})
+        description = {"format": STATE_FORMAT, **progress}
+        write_chunks(path, safetensors.serialised(tensors, tensors.__getitem__, description)[1])
 
     def load(self, path: Path) -> None:
         saved = read_container(path)

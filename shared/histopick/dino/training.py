@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
+from histopick.devices import explaining_gpu_memory
 from histopick.dino.batches import Draws, batches
 from histopick.dino.learner import Learner
 from histopick.environment import cores
@@ -65,13 +66,8 @@ def train(settings: TrainSettings, shards: Sequence[Shard], state: str | None, h
 
     saved_at = time.monotonic()
     for crops in batches(draws, _loaders(settings)):
-        try:
+        with explaining_gpu_memory("A lower train.micro_batch does not change what is learnt."):
             learner.learn(crops)
-        except torch.OutOfMemoryError:
-            raise HistopickError(
-                "The GPU's memory is too small. Lower train.micro_batch and run the command again: "
-                "that does not change what is learnt."
-            ) from None
         host.advance(1)
         epoch, steps_into = divmod(learner.step, learner.steps_per_epoch)
         finished = epoch == settings.epochs

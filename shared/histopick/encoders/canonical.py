@@ -1,10 +1,11 @@
 """The form in which checkpoints are stored: safetensors that depend on the weights alone."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from histopick.encoders import factories
 from histopick.encoders.architecture import Architecture, ModelSpec, checked
@@ -24,15 +25,25 @@ def description_in(container: Container) -> dict[str, Any] | None:
     return None if text is None else dict(json.loads(text))
 
 
-def write(path: Path, branches: Mapping[str, Branch], origin: Mapping[str, Any] | None) -> None:
+def serialised(
+    branches: Mapping[str, Branch], origin: Mapping[str, Any] | None
+) -> tuple[int, Iterator[bytes]]:
+    """The size, for which no tensor is read, and the content, which holds a branch at a time."""
     stored = {name: branch.outline.architecture.stored() for name, branch in branches.items()}
     is_plain = all({"kind", "class_token"}.isdisjoint(fields) for fields in stored.values())
     description = {"format": 1 if is_plain else FORMAT_VERSION, "branches": stored}
-    outlines = {
-        k: t for n, branch in branches.items() for k, t in _keyed(n, branch.outline).items()
-    }
-    groups = (_keyed(name, branch.load()) for name, branch in branches.items())
-    safetensors.write(path, outlines, groups, description | ({"origin": origin} if origin else {}))
+    outlines = {name: _keyed(name, branch.outline) for name, branch in branches.items()}
+    held: Tensors = {}
+
+    def load(key: str) -> Tensor:
+        if key not in held:
+            held.clear()
+            name = next(name for name, own in outlines.items() if key in own)
+            held.update(_keyed(name, branches[name].load()))
+        return held.pop(key)
+
+    every = {key: tensor for own in outlines.values() for key, tensor in own.items()}
+    return safetensors.serialised(every, load, description | ({"origin": origin} if origin else {}))
 
 
 def branches_in(container: Container, description: Mapping[str, Any]) -> dict[str, Branch]:

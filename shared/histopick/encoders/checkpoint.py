@@ -18,7 +18,7 @@ from histopick.encoders.positions import Stored, stored_in
 from histopick.encoders.statements import Statements
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError, from_os_error
-from histopick.files import digest_of, fingerprint
+from histopick.files import digest_of, state_of, write_chunks
 from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
 
 NO_OPTIONS = ReadOptions()
@@ -50,8 +50,16 @@ class Checkpoint:
     def branch(self, name: str) -> EncoderWeights | Features:
         return self.chosen(name).load()
 
+    @property
+    def size(self) -> int:
+        """In the form in which it is stored, as `chunks` gives it."""
+        return canonical.serialised(self.branches, self.origin)[0]
+
+    def chunks(self) -> Iterator[bytes]:
+        return canonical.serialised(self.branches, self.origin)[1]
+
     def save(self, path: Path) -> None:
-        canonical.write(path, self.branches, self.origin)
+        write_chunks(path, self.chunks())
 
 
 def read_checkpoint(
@@ -65,18 +73,17 @@ def read_checkpoint(
     """Errors call it `label`, or by its path. `is_private` if it is a copy of our own."""
     with _errors_of(label or path):
         files = [path, *shards_of(path)]
-        before = [*map(fingerprint, files)]
+        source = None if is_private else state_of(files)  # a cache touches the copies in use
 
     def guarded(read: Callable[[], Any]) -> Any:
         with _errors_of(label or path):
             try:
                 return read()
             finally:
-                if [*map(fingerprint, files)] != before:
+                if source and state_of(files) != source:
                     raise InputError("it changed while it was read. Wait for the trainer.")
 
     checkpoint: Checkpoint = guarded(partial(_read, path, options, version, is_private))
-    source = None if is_private else digest_of([state[1:] for state in before])
     branches = {
         n: replace(b, load=partial(guarded, b.load)) for n, b in checkpoint.branches.items()
     }

@@ -11,6 +11,8 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from histopick.arrays import Array, Tiles
+from histopick.devices import is_out_of_memory
+from histopick.encoders.placement import best_device
 from histopick.encoders.vit import Encoder
 from histopick.encoders.wrapped import AnyEncoder, WrappedEncoder
 from histopick.errors import HistopickError
@@ -24,18 +26,17 @@ LIVE_BATCH_TILES = 32  # a training loop holds most of the memory
 Batches = Generator[Tensor, None, None]
 
 
-def best_device() -> torch.device:
-    # By default cuDNN convolves float32 in TF32, which would tie scores to the device.
-    torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 class Embedder:
     def __init__(
-        self, encoder: AnyEncoder, precision: Precision = "float32", *, is_live: bool = False
+        self,
+        encoder: AnyEncoder,
+        precision: Precision = "float32",
+        device: torch.device | None = None,
+        *,
+        is_live: bool = False,
     ) -> None:
         """It takes over the encoder, unless that is a training loop's."""
-        self.device = WrappedEncoder(encoder).like.device if is_live else best_device()
+        self.device = WrappedEncoder(encoder).like.device if is_live else device or best_device()
         if self.device.type == "cpu" and precision == "float16":
             raise HistopickError(
                 "This run computes in float16, which needs a GPU, and this machine has none. "
@@ -113,8 +114,8 @@ class Embedder:
             try:
                 yield apply(batch)
                 done += len(batch)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
+            except RuntimeError as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
                     raise
                 self.batch_tiles = len(batch) // 2
 

@@ -95,13 +95,18 @@ class EncoderWeights:
             return encoder_of(architecture, self.tensors)
         with torch.device("meta"):
             encoder = Encoder(architecture)
-        encoder.load_state_dict({k: t.float() for k, t in self.tensors.items()}, assign=True)
+        # Contiguous, so that a user's file and its stored copy compute alike to the last bit.
+        tensors = {key: tensor.float().contiguous() for key, tensor in self.tensors.items()}
+        encoder.load_state_dict(tensors, assign=True)
         return encoder.eval()
 
     def embedder(
-        self, overrides: EncoderSettings | None = None, precision: Precision = "float32"
+        self,
+        overrides: EncoderSettings | None = None,
+        precision: Precision = "float32",
+        device: torch.device | None = None,
     ) -> Embedder:
-        return Embedder(self.encoder(overrides), precision)
+        return Embedder(self.encoder(overrides), precision, device)
 
     def head(self) -> nn.Module | None:
         return build_head(self.head_tensors) if self.head_tensors else None

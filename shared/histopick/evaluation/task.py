@@ -1,12 +1,15 @@
 """One checkpoint on one dataset: what a method works with."""
 
+import os
 import pkgutil
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,17 +18,21 @@ from torch import nn
 
 from histopick.arrays import Array, npy_bytes
 from histopick.datasets.packed import PackedDataset
+from histopick.devices import explaining_gpu_memory
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features, Source
+from histopick.encoders.placement import best_device
 from histopick.errors import HistopickError
 from histopick.evaluation.methods import installed
 from histopick.files import atomic_write, digest_of
-from histopick.schemas.datasets import Index, Shard
+from histopick.prefetch import prefetched
+from histopick.schemas.datasets import Index
 from histopick.schemas.settings import EncoderSettings, Precision
 from histopick.schemas.suites import EvaluationSpec
 from histopick.scores.outcome import Outcome
 
 EMBEDDING_VERSION = 1  # raise it when the same weights and tiles would give other features
+MOST_READERS = 8  # each holds a piece of about 75 MB
 
 
 class Model(Protocol):
@@ -34,9 +41,19 @@ class Model(Protocol):
     @property
     def name(self) -> str: ...
 
-    def embedder(self, overrides: EncoderSettings, precision: Precision) -> Embedder: ...
+    def embedder(
+        self, overrides: EncoderSettings, precision: Precision, device: torch.device
+    ) -> Embedder: ...
 
     def head(self) -> nn.Module | None: ...
+
+
+class Piece(NamedTuple):
+    """Tiles that are embedded together."""
+
+    content: object  # all that its features depend on, beside the encoder; None if not cached
+    work: int
+    tiles: Callable[[], Array]  # reads, decodes or makes them, in a thread
 
 
 @dataclass
@@ -49,6 +66,9 @@ class Task:
     advance: Callable[[float], None]  # by forward passes of a tile
     bags: Sequence[Callable[[], Path]] = ()  # the file of each slide's features, for the slide task
     warnings: Sequence[str] = ()  # of how the weights were read, which every outcome carries
+    device: torch.device = field(default_factory=best_device)
+    # Around work that fills the device. A worker's other job then does what needs none.
+    turn: Callable[[], AbstractContextManager[object]] = nullcontext
     _counted: set[Path] = field(default_factory=set)
 
     @property
@@ -57,7 +77,7 @@ class Task:
 
     @cached_property
     def embedder(self) -> Embedder:
-        return self.model.embedder(self.protocol.encoder, self.protocol.precision)
+        return self.model.embedder(self.protocol.encoder, self.protocol.precision, self.device)
 
     def evaluate(self, protocol: EvaluationSpec) -> Outcome:
         method = installed().get(protocol.method)
@@ -70,13 +90,9 @@ class Task:
         run = (
             pkgutil.resolve_name(method.runner) if isinstance(method.runner, str) else method.runner
         )
-        try:
+        # Embedding shrinks its own batches. A decoder's batch is part of its protocol.
+        with explaining_gpu_memory("Use a larger GPU or, for nuclei, a smaller `batch`."):
             outcome = run(self, method.settings.checked(protocol.settings))
-        except torch.OutOfMemoryError:
-            # Embedding shrinks its own batches. A decoder's batch is part of its protocol.
-            raise HistopickError(
-                "The GPU's memory is too small. Use a larger GPU or, for nuclei, a smaller `batch`."
-            ) from None
         if not (isinstance(outcome, Outcome) and method.score in outcome.scores):
             raise HistopickError(
                 f"The {protocol.method} method gave no Outcome with its {method.score}."
@@ -109,32 +125,40 @@ class Task:
             self.advance(sum(shard.count for shard in shards))
             source = Source.of(self.dataset.name, self.dataset.manifest)
             return self.model.of(self.index(wanted).paths, source)
-        return np.concatenate([self._shard_tokens(shard) for shard in shards])[:wanted]
+        pieces = [
+            Piece(["class tokens", s.digest], s.count, partial(self.dataset.read, s))
+            for s in shards
+        ]
+        return np.concatenate(self.embedded(pieces))[:wanted]
 
-    def cached(self, content: object, work: float, compute: Callable[[], Array]) -> Array:
-        """Compute once, on this machine, what depends on this encoder and on `content` alone.
+    def embedded(
+        self, pieces: Sequence[Piece], embed: Callable[[Array], Array] | None = None
+    ) -> list[Array]:
+        """Each piece's class tokens, or what `embed` makes of its tiles as it advances the work.
 
-        `compute` advances the progress by `work`. Each piece outlives a killed job.
+        A piece is computed once on this machine, and outlives a killed job.
         """
-        path = self._cache_path(content).with_suffix(".npy")
-        if path.exists():
-            path.touch()  # the cache drops what was used longest ago
-            result: Array = np.load(path, mmap_mode="r")
-            self.advance(0 if path in self._counted else work)
-        else:
-            result = compute()
-            with atomic_write(path) as file:
-                file.write(npy_bytes(result))
-        self._counted.add(path)
-        return result
+        features = {n: kept for n, p in enumerate(pieces) if (kept := self._cached(p)) is not None}
+        if due := {n: piece for n, piece in enumerate(pieces) if n not in features}:
+            readers, writes = min(MOST_READERS, torch.get_num_threads()), []
+            with (
+                prefetched((piece.tiles for piece in due.values()), readers) as ready,
+                ThreadPoolExecutor(1) as writer,
+            ):
+                class_tokens = partial(self.embedder.class_tokens, on_tiles=self.advance)
+                with self.turn():
+                    for number, piece in due.items():
+                        features[number] = (embed or class_tokens)(next(ready))
+                        writes.append(writer.submit(self._keep, piece, features[number]))
+            for write in writes:
+                write.result()
+        return [features[number] for number in range(len(pieces))]
 
     def scratch(self, name: str, compute: Callable[[], Array]) -> Array:
-        """Like `cached`, for what is too large to keep once this evaluation has its score."""
+        """Computed once, and kept only until this evaluation has its score, since it is large."""
         path = self._scratch_folder / f"{name}.npy"
         if not path.exists():
-            array = compute()
-            with atomic_write(path) as file:
-                file.write(npy_bytes(array))
+            _write(path, compute())
         mapped: Array = np.load(path, mmap_mode="r")
         return mapped
 
@@ -161,9 +185,23 @@ class Task:
         encoder = [self.weights, self.model.name, overrides, self.protocol.precision]
         return self.cache / digest_of([EMBEDDING_VERSION, encoder, content])
 
-    def _shard_tokens(self, shard: Shard) -> Array:
-        return self.cached(
-            ["class tokens", shard.digest],
-            shard.count,
-            lambda: self.embedder.class_tokens(self.dataset.tiles(shard), self.advance),
-        )
+    def _cached(self, piece: Piece) -> Array | None:
+        path = self._cache_path(piece.content).with_suffix(".npy")
+        try:
+            os.utime(path)  # the cache drops what was used longest ago
+            features: Array = np.load(path)
+        except FileNotFoundError:
+            return None
+        self.advance(0 if path in self._counted else piece.work)
+        self._counted.add(path)
+        return features
+
+    def _keep(self, piece: Piece, features: Array) -> None:
+        if piece.content is not None:
+            _write(path := self._cache_path(piece.content).with_suffix(".npy"), features)
+            self._counted.add(path)
+
+
+def _write(path: Path, array: Array) -> None:
+    with atomic_write(path) as file:
+        file.write(npy_bytes(array))

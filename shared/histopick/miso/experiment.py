@@ -9,10 +9,12 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import torch
 from torch import nn
 
 from histopick.arrays import Array
-from histopick.encoders.embedding import best_device
+from histopick.devices import explaining_gpu_memory
+from histopick.encoders.placement import best_device
 from histopick.miso import statistics
 from histopick.miso.generator import Generator, Recipe
 from histopick.miso.learning import PatchBank, Trainer, verdicts
@@ -75,16 +77,18 @@ class Experiment:
     advance: Callable[[float], None] = lambda share: None
     save: Callable[[bytes], None] = lambda state: None
     saved: bytes | None = None
+    device: torch.device | None = None
     _without_patches: list[str] = field(default_factory=list)
 
     @cached_property
     def generator(self) -> Generator:
         return Generator(self.settings, self.sources)
 
+    @explaining_gpu_memory("Use a larger GPU, or a smaller `batch` or `patch`.")
     def run(self, model: nn.Module | None, name: str | None) -> tuple[ReportCard, dict[str, bytes]]:
         """Without a model, that of the settings is trained. Also gives the card's PNG files."""
         settings, training_share = self.settings, 1 - 1 / (self.settings.epochs + 1)
-        model = (network(settings) if model is None else model).to(best_device())
+        model = (network(settings) if model is None else model).to(self.device or best_device())
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             images = ((*self._patched(r), r.label) for r in self.generator.recipes("train"))
             bank = PatchBank(Path(folder, "images"), images)

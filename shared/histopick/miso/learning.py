@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from histopick.arrays import Array
-from histopick.encoders.embedding import best_device
 from histopick.errors import HistopickError, InputError
 from histopick.miso.maps import Verdicts
 from histopick.miso.networks import watched_layers
@@ -47,10 +47,10 @@ class PatchBank:
         )
         self._firsts = np.cumsum([0, *counts])
 
-    def batch(self, rows: Array) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: Array, device: torch.device) -> tuple[Tensor, Tensor]:
         pairs = zip(self.images[rows], rows, strict=True)
         cuts = [self._patches[i].cut(self._pixels[i], row - self._firsts[i]) for i, row in pairs]
-        return _as_input(cuts), torch.from_numpy(self.labels[rows]).to(best_device())
+        return _as_input(cuts, device), torch.from_numpy(self.labels[rows]).to(device)
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Trainer:
         total = 0.0
         # Batches of even size, since batch norm cannot learn from a last one of a single patch.
         for batch in np.array_split(rows, max(1, len(rows) // self.settings.batch)):
-            patches, labels = bank.batch(batch)
+            patches, labels = bank.batch(batch, _device_of(model))
             with torch.set_grad_enabled(optimiser is not None):
                 loss = F.cross_entropy(_logits(model, patches), labels)
             if optimiser:
@@ -147,7 +147,8 @@ def verdicts(
             hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
         for start in range(0, len(patches), batch):
             cuts = [patches.cut(image, n) for n in range(start, min(start + batch, len(patches)))]
-            logits = _logits(model.eval(), pixels := _as_input(cuts).requires_grad_(explain))
+            pixels = _as_input(cuts, _device_of(model)).requires_grad_(explain)
+            logits = _logits(model.eval(), pixels)
             found["p"] += logits.double().softmax(dim=1)[:, 1].tolist()
             for name, values in _explanations(logits, pixels, outputs).items() if explain else ():
                 found[name] += values.flatten(1).mean(dim=1).tolist()
@@ -166,8 +167,12 @@ def _explanations(logits: Tensor, pixels: Tensor, outputs: dict[str, Tensor]) ->
     return maps
 
 
-def _as_input(cuts: list[Array]) -> Tensor:
-    return torch.from_numpy(np.stack(cuts)[:, None]).to(best_device()) / 255
+def _device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.zeros(())).device
+
+
+def _as_input(cuts: list[Array], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack(cuts)[:, None]).to(device) / 255
 
 
 def _logits(model: nn.Module, patches: Tensor) -> Tensor:

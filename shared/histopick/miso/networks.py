@@ -66,11 +66,12 @@ class VggAtt(nn.Module):
         layers = [patches := stage(patches) for stage in self.stages]
         offset = self.summary(layers[-1]) if self.global_offset else 0
         layers[0] = self.projection(layers[0])
+        # No matrix product: on CUDA its backward pass would need Triton, and so a C compiler.
         pooled = [
-            scorer(layer + offset).flatten(2).softmax(dim=2) @ layer.flatten(2).mT
+            (scorer(layer + offset).flatten(2).softmax(dim=2) * layer.flatten(2)).sum(dim=2)
             for scorer, layer in zip(self.scorers, layers, strict=True)
         ]
-        return cast(Tensor, self.classifier(torch.cat(pooled, dim=2)[:, 0]))
+        return cast(Tensor, self.classifier(torch.cat(pooled, dim=1)))
 
 
 class FrozenEncoder(nn.Module):

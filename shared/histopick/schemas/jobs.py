@@ -10,6 +10,7 @@ from histopick.text import counted
 JobKind = Literal["evaluate", "embed", "tile", "train", "miso"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
+EVALUATING: tuple[JobKind, ...] = ("evaluate", "embed")  # whose work is in forward passes
 POOLS = ("cpu", "gpu", "train")
 
 
@@ -56,4 +57,5 @@ class RunProgress(BaseModel):
     def describe(self) -> str:
         left = sum(self.jobs[state] for state in ACTIVE_STATES)
         doing = self.running[0].title if self.running else "Waiting for a worker"
+        doing += f", and {len(self.running) - 1} more" if len(self.running) > 1 else ""
         return f"{doing} ({counted(left, 'job')} left)" if left else "Evaluated"

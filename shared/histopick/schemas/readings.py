@@ -39,7 +39,7 @@ class ReadOptions(Request):
 
 
 class Reading(ReadOptions):
-    source: Digest | None = Field(None, description="Of the file's size and time of writing.")
+    source: Digest | None = Field(None, description="Of the file's size, times and inode.")
     architecture: Digest | None = None
     assumed: Settings = Field({}, description="The [encoder] settings that nothing stated.")
     outdated: Settings = Field({}, description="Those that a new run would read otherwise.")

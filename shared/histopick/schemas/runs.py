@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from histopick.schemas.common import Digest, Epoch, FileName, Label, Named, Request, Value
+from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import Advice, AliasName, Axis, Direction, PickName, Role
 from histopick.schemas.settings import Pool, Precision
@@ -36,6 +37,7 @@ class RunInfo(RunSummary):
     pool: Pool | None
     precision: Precision | None
     repeats: int | None = Field(None, description="How many a cheap benchmark's score averages.")
+    mixed_precision: bool = Field(False, description="Whether decoders follow its precision.")
     reader_version: int = Field(1, description="Of the rules by which its files are read.")
     evaluations: list[Evaluation]
     warnings: list[str]
@@ -56,6 +58,7 @@ class Prunable(BaseModel):
     epochs: list[int]
     bytes: int
     kept: dict[int, str] = Field(description="Why each other epoch is needed.")
+    files: list[str] = Field([], description="The user's own, which no run needs. They stay.")
 
 
 class Prune(Request):
@@ -71,6 +74,8 @@ class CheckpointUpdate(Request):
     axis: Axis | None = Field(None, description="What its number counts. An empty run takes it on.")
     loss: Value | None = None
     reading: Reading | None = Field(None, description="How `weights` came from the file.")
+    location: Location | None = Field(None, description="Where that file lies.")
+    in_place: bool = Field(False, description="No copy is stored. Only for an embedded client.")
     metrics: dict[Label, Value | None] = Field({}, description="A null removes the value.")
     roles: dict[Label, Role] = {}
     replace: bool = Field(False, description="Accept other weights, and drop the old scores.")
@@ -98,6 +103,8 @@ class CheckpointInfo(BaseModel):
     file: str | None
     weights: str | None
     pruned: bool
+    in_place: bool = Field(False, description="Its weights are read from `location`.")
+    location: Location | None = None
     results: dict[str, ResultInfo] = Field(description="By the name of the evaluation.")
 
 

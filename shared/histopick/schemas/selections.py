@@ -65,10 +65,14 @@ class Advice(BaseModel):
     reason: str
 
 
-class Pick(BaseModel):
+class Choice(BaseModel):
     epoch: int
-    file: str | None
+    file: str | None = Field(description="Null too once it is known to have gone or changed.")
     weights: str | None
+    is_lost: bool = Field(False, description="Its weights can no longer be had from histopick.")
+
+
+class Pick(Choice):
     scores: dict[str, float]
     final_epoch: int = Field(
         description="The last checkpoint that has the pick's benchmark scores."
@@ -78,10 +82,7 @@ class Pick(BaseModel):
     confidence: Confidence | None = None
 
 
-class Recommendation(BaseModel):
-    epoch: int
-    file: str | None
-    weights: str | None
+class Recommendation(Choice):
     verdict: Verdict = Field(
         description="`clear`: the interval lies above 0. `likely`: a gain is expected, but not "
         "shown. `keep_final`: it is the last checkpoint."
@@ -136,6 +137,19 @@ class Selection(BaseModel):
         every: list[tuple[AliasName, Recommendation | Pick | None]]
         every = [("recommended", self.recommended), *self.picks.items()]
         return {name: choice for name, choice in every if choice}
+
+    def disown_file(self, epoch: int, why: str, *, has_copy: bool) -> None:
+        """Stop naming a file that no longer leads to that checkpoint."""
+        for choice in self.choices().values():
+            if choice.epoch == epoch:
+                choice.file, choice.is_lost = None, not has_copy
+        remedy = (
+            "`histopick export` gives the weights that were scored."
+            if has_copy
+            else "There is no copy. If the weights still exist, evaluate them where they are now, "
+            "with this run's name."
+        )
+        self.warnings.append(f"{self.axis.capitalize()} {epoch}: {why} {remedy}")
 
     def held_out(self) -> list[str]:
         """The columns of the held-out tasks."""

@@ -134,6 +134,7 @@ class NucleiSettings(SplitSettings):
     decoder: Literal["paper", "light"] = "paper"
     crop: Count | None = None  # the side of a centre crop
     shrink: Annotated[int, Field(ge=1, le=8)] = 1  # after the crop
+    mixed_precision: bool | None = None  # the paper's decoder in the run's precision, not float32
     paper: PaperDecoderSettings = PaperDecoderSettings()
     light: LightDecoderSettings = LightDecoderSettings()
 

@@ -16,8 +16,11 @@ from histopick.files import digest_of
 from histopick.schemas.common import Name, Reference, Request
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import (
+    DEFAULT_PRECISION,
+    DEFAULT_REPEATS,
     PROFILES,
     EncoderSettings,
+    Pool,
     Precision,
     Profile,
     Settings,
@@ -82,9 +85,17 @@ class Suite(ReadOptions):
         return Settings.checked({k: v for k, v in values.items() if k in Settings.model_fields})
 
     def with_defaults(self, **settings: Any) -> Self:
-        """With those top-level settings wherever its config states none."""
+        """With those settings wherever its config states none."""
         stated = {key: value for key, value in self.config.items() if value is not None}
-        return self.model_copy(update={"config": settings | stated})
+        return self.model_copy(update={"config": overlaid(settings, stated)})
+
+    def settled(
+        self, pool: Pool, repeats: int | None = None, *, mixed_precision: bool = True
+    ) -> tuple[Self, Precision]:
+        """With what a run decides once, and keeps even when our defaults change."""
+        precision = self.settings().precision or DEFAULT_PRECISION[pool]
+        decoder = {"mixed_precision": mixed_precision and precision != "float32"}
+        return self.with_defaults(repeats=repeats or DEFAULT_REPEATS, nuclei=decoder), precision
 
     def tasks(self) -> dict[str, Benchmark]:
         """The benchmarks and the held-out tasks, by the names of their evaluations."""

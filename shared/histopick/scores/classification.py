@@ -4,14 +4,11 @@ import math
 
 import numpy as np
 from sklearn import metrics
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import normalize
 
 from histopick.arrays import Array
 from histopick.scores.scorer import Metric, PerItem, Weighted, weighted_mean
 
 CALIBRATION_BINS = 15
-NEIGHBOURS = 20
 
 
 def youden_threshold(labels: Array, positive: Array) -> float:
@@ -30,12 +27,6 @@ def decide(probabilities: Array, threshold: float | None) -> Array:
     if threshold is None:
         return np.asarray(probabilities.argmax(axis=1))
     return np.asarray(probabilities[:, 1] >= threshold, dtype=np.int64)
-
-
-def knn_labels(train: Array, train_labels: Array, test: Array) -> Array:
-    """A vote of the nearest training tiles by cosine distance, weighted by nearness."""
-    classifier = KNeighborsClassifier(min(NEIGHBOURS, len(train)), weights="distance")
-    return np.asarray(classifier.fit(normalize(train), train_labels).predict(normalize(test)))
 
 
 def weighted_f1(values: PerItem) -> Weighted:

@@ -14,8 +14,9 @@ from histopick.errors import InputError, NotFoundError
 from histopick.files import as_paths
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.suites import Suite
-from histopick.workflows.evaluation import Source, settle
+from histopick.workflows.preparation import Source
 from histopick.workflows.selection import connected
+from histopick.workflows.sweep import settle
 
 
 def compare(*sources: Source | Iterable[Source], client: Client | None = None) -> Comparison:
@@ -59,6 +60,8 @@ def _reference(client: Client, source: str, like: int, problems: list[str]) -> i
     config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
     cleared = dict.fromkeys(["tiles", "model", "key"]) | {"mpp": [], "budget": 0}
     suite = info.suite.model_copy(update={**cleared, "config": config})
+    if not info.mixed_precision:
+        suite = suite.with_defaults(nuclei={"mixed_precision": False})
     saved = _read_reference(api, find_one_checkpoint(source, resolver(api)), suite, info.suite)
     run = client.run(f"reference-{default_run_name(source)}")
     if not info.own:

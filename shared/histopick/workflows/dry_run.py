@@ -3,16 +3,20 @@
 import math
 import time
 from collections import defaultdict
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from histopick.environment import Environment, has_gpu
+from histopick.client.api import Api
+from histopick.devices import has_gpu
+from histopick.environment import Environment
 from histopick.evaluation import planning
+from histopick.evaluation.result_files import ResultFiles
 from histopick.schemas.datasets import Shard
 from histopick.schemas.selections import Axis
-from histopick.schemas.settings import DEFAULT_PRECISION, DEFAULT_REPEATS
+from histopick.schemas.settings import Pool
 from histopick.schemas.suites import HELD_OUT
-from histopick.workflows.evaluation import Prepared
+from histopick.workflows.preparation import Prepared
 
 WORKER_START_SECONDS, JOB_SECONDS = 8, 0.5  # importing torch; loading, fitting a head and saving
 
@@ -29,15 +33,17 @@ class Estimate(BaseModel):
     axis: Axis = "epoch"
     disk_bytes: int
     seconds: float
+    workers: int = 1
 
 
-def estimate(prepared: Prepared) -> Estimate:
+def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) -> Estimate:
     draft, scan, run = prepared.draft, prepared.scan, prepared.existing
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
-    pool = settings.pool or (run and run.pool) or Environment().default_pool
-    pool = pool or ("gpu" if has_gpu() else "cpu")
-    precision = settings.precision or DEFAULT_PRECISION[pool]
-    suite = draft.suite.with_defaults(repeats=(run and run.repeats) or DEFAULT_REPEATS)
+    pool = settings.pool or (run and run.pool) or _default_pool(api)
+    mixed = run.mixed_precision if run else True
+    suite, precision = draft.suite.settled(
+        pool, run.repeats if run else None, mixed_precision=mixed
+    )
     evaluations = planning.plan(suite, manifests, precision)
     scored = {
         (checkpoint.weights, result.protocol)
@@ -49,6 +55,9 @@ def estimate(prepared: Prepared) -> Estimate:
     epochs = list(scan.epochs(upload=False))
     seconds = time.monotonic() - started
     seconds += sum(map(draft.packer.seconds_to_pack, draft.samples.values()))
+    if results:
+        digests = (str(saved.update.weights) for saved in epochs)
+        scored |= {(w, protocol) for w in digests for protocol in ResultFiles(results).protocols(w)}
     jobs, work = [], []
     for saved in epochs:
         due = defaultdict(list)
@@ -72,7 +81,8 @@ def estimate(prepared: Prepared) -> Estimate:
 
     shards = {s.digest: s for manifest in manifests.values() for s in manifest.shards}.values()
     disk = sum(_bytes(s) for s in shards if not api.transfers.has(s.digest))
-    disk += sum(saved.size for saved in epochs if not api.transfers.has(str(saved.update.weights)))
+    copied = (saved for saved in epochs if not saved.update.in_place)
+    disk += sum(saved.size for saved in copied if not api.transfers.has(str(saved.update.weights)))
     if not jobs:
         return Estimate(jobs=[], disk_bytes=disk, seconds=0)
 
@@ -80,12 +90,20 @@ def estimate(prepared: Prepared) -> Estimate:
     from histopick.encoders.checkpoint import read_checkpoint
     from histopick.encoders.weights import EncoderWeights
 
-    seconds += WORKER_START_SECONDS + JOB_SECONDS * len(jobs)
+    computing = JOB_SECONDS * len(jobs)
     first = read_checkpoint(epochs[0].file.path, None, scan.options, version=scan.version)
     if isinstance(weights := first.branch(suite.branch), EncoderWeights):
-        costs = measure_costs(weights, settings.encoder, precision)
-        seconds, disk = seconds + costs.seconds(work), disk + costs.disk_bytes(work)
-    return Estimate(jobs=jobs, axis=scan.axis, disk_bytes=disk, seconds=seconds)
+        costs = measure_costs(weights, settings.encoder, precision, pool)
+        computing, disk = computing + costs.seconds(work), disk + costs.disk_bytes(work)
+    # Workers on the CPU share the cores that were timed.
+    seconds += WORKER_START_SECONDS + computing / (min(workers, len(jobs)) if pool == "gpu" else 1)
+    return Estimate(jobs=jobs, axis=scan.axis, disk_bytes=disk, seconds=seconds, workers=workers)
+
+
+def _default_pool(api: Api) -> Pool:
+    if api.http.embedded:
+        return api.http.embedded.default_pool()
+    return Environment().default_pool or ("gpu" if has_gpu() else "cpu")
 
 
 def _bytes(shard: Shard) -> int:

@@ -11,12 +11,13 @@ from sqlalchemy.orm import Session
 
 from histopick.errors import ConflictError, DamagedError, InputError
 from histopick.reporting import Reporter
-from histopick.text import truncated_list
+from histopick.text import counted, truncated_list
 from histopick_store import schema
 from histopick_store.backup.snapshots import (
     TABLES,
     batches_of,
     blobs_in,
+    count_in_place,
     opened,
     snapshots_in,
     tracked,
@@ -24,7 +25,7 @@ from histopick_store.backup.snapshots import (
 from histopick_store.blobs.catalogue import hold, key_of
 from histopick_store.blobs.objects import Folder
 from histopick_store.database import insert
-from histopick_store.models import Base, Dataset, Run, Team, Token
+from histopick_store.models import Base, Checkpoint, Dataset, Run, Team, Token
 from histopick_store.store import Store
 from histopick_store.tokens import LOCAL_TEAM, team_named
 
@@ -62,10 +63,24 @@ def restore(
         copied, lost = _copy_blobs(source, copies, store, teams, reporter)
         if blobs_only:
             return Restored(snapshot, 0, 0, copied, lost)
+        if store.is_shared:
+            _forget_local_files(source, reporter)
         with store.transaction() as db:
             _add_rows(source, db, teams)
         runs, datasets = (source.scalars(select(func.count(t.id))).one() for t in (Run, Dataset))
     return Restored(snapshot, runs, datasets, copied, lost)
+
+
+def _forget_local_files(source: Connection, reporter: Reporter) -> None:
+    """A shared server opens no paths."""
+    if count := count_in_place(source):
+        reporter.note(
+            f"For {counted(count, 'checkpoint')} evaluated in place, only the scores came. "
+            "To send the weights too, evaluate their files again, with --copy."
+        )
+    source.execute(update(Checkpoint).filter_by(in_place=True).values(in_place=False, pruned=True))
+    is_local = Checkpoint.location["host"].as_string().is_(None)
+    source.execute(update(Checkpoint).where(is_local).values(location=None))
 
 
 def _snapshot_at(path: Path, name_in_a_home: str) -> Path:

@@ -14,12 +14,14 @@ from sqlalchemy import insert, select, update
 from histopick.errors import DamagedError, InputError
 from histopick.files import atomic_write, digest_of_file, entries
 from histopick.reporting import Reporter
+from histopick.text import counted
 from histopick_store import schema
 from histopick_store.backup.snapshots import (
     TABLES,
     StoredBlob,
     batches_of,
     blobs_in,
+    count_in_place,
     opened,
     snapshots_in,
     tracked,
@@ -57,6 +59,11 @@ def back_up(
                 break
             lost |= unreadable
         with opened(rows) as db:
+            if count := count_in_place(db):
+                reporter.note(
+                    f"It has the scores of {counted(count, 'checkpoint')} evaluated in place, and "
+                    "not their weights. Back those files up yourself."
+                )
             for blob in unreadable:
                 unknown = update(Blob).filter_by(team_id=blob.team, digest=blob.digest)
                 db.execute(unknown.values(size=None))

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Table, func, select
 
 from histopick.errors import DamagedError
 from histopick.reporting import Reporter
 from histopick_store import database
 from histopick_store.blobs.catalogue import checked, key_of
 from histopick_store.blobs.objects import Objects
-from histopick_store.models import Base, Blob, Worker
+from histopick_store.models import Base, Blob, Checkpoint, Worker
 
 BATCH_ROWS = 500
 
@@ -67,3 +67,7 @@ def tracked(
         for blob in blobs:
             yield blob
             progress.advance(blob.size)
+
+
+def count_in_place(db: Connection) -> int:
+    return db.scalars(select(func.count()).where(Checkpoint.in_place, ~Checkpoint.pruned)).one()

@@ -1,17 +1,27 @@
 """A worker's disk cache of blobs and embeddings, bounded by dropping the least recently used."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from histopick.files import PARTIAL_SUFFIX, is_abandoned
 
+SCAN_SHARE = 0.01  # of the time, at most, goes on looking through a large cache
 
-@dataclass(frozen=True)
+
+@dataclass
 class Cache:
     folder: Path
     max_bytes: int
+    _trim_at: float = 0
+
+    def trim(self) -> None:
+        """Make room, unless that was done a short while ago."""
+        if (started := time.monotonic()) >= self._trim_at:
+            self.make_room()
+            self._trim_at = started + (time.monotonic() - started) / SCAN_SHARE
 
     def use(self, path: Path) -> bool:
         """Whether the file is there. If so, it is now the last to be dropped."""

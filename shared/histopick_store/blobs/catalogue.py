@@ -17,6 +17,7 @@ from histopick.files import CHUNK_BYTES, atomic_write, digest_of_file, read_rang
 from histopick.text import truncated_list
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.objects import Objects
+from histopick_store.blobs.staging import Staged, staged_in
 from histopick_store.database import insert
 from histopick_store.models import Blob
 
@@ -64,6 +65,7 @@ def size_of(db: Session, team: int, digest: str) -> int:
 class Blobs:
     objects: Objects
     cache: Cache
+    incoming: Path  # on the disk of a home's blobs, so that keeping a staged one is a rename
     transaction: Callable[[], AbstractContextManager[Session]]
 
     def put(self, team: int, content: bytes) -> str:
@@ -74,6 +76,19 @@ class Blobs:
     def put_file(self, team: int, path: Path) -> str:
         digest, size = digest_of_file(path), path.stat().st_size
         self.write(team, digest, read_range(path, 0, size), size)
+        return digest
+
+    def put_chunks(self, team: int, chunks: Iterable[bytes]) -> str:
+        with staged_in(self.incoming) as staged:
+            for chunk in chunks:
+                staged.write(chunk)
+            return self.keep(team, staged)
+
+    def keep(self, team: int, staged: Staged) -> str:
+        digest, size = staged.digest, staged.size
+        self._upsert(team, digest, wanted_at=func.now())
+        self.objects.take(key_of(team, digest), staged.finished())
+        self._upsert(team, digest, wanted_at=func.now(), size=size)
         return digest
 
     def write(self, team: int, digest: str, chunks: Iterable[bytes], size: int) -> None:

@@ -20,6 +20,9 @@ class Objects(Protocol):
     def write(self, key: str, source: IO[bytes], size: int) -> None:
         """All of it or, if reading `source` raises, nothing."""
 
+    def take(self, key: str, file: Path) -> None:
+        """Like `write`, from a file that it may move."""
+
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
         """Raises at once, and not at the first chunk, if the store is down."""
 
@@ -46,6 +49,10 @@ class Folder:
         with atomic_write(self.folder / key) as file:
             while chunk := source.read(CHUNK_BYTES):
                 file.write(chunk)
+
+    def take(self, key: str, file: Path) -> None:
+        (path := self.folder / key).parent.mkdir(parents=True, exist_ok=True)
+        file.replace(path)
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
         try:

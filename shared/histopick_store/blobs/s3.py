@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, BinaryIO, cast
 from urllib.parse import urlsplit
 
@@ -70,6 +71,10 @@ class Bucket:
                 part_size=max(PART_BYTES, size // MAX_PARTS + 1),
                 num_parallel_uploads=1,
             )
+
+    def take(self, key: str, file: Path) -> None:
+        with file.open("rb") as source:
+            self.write(key, source, file.stat().st_size)
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
         with _explained():

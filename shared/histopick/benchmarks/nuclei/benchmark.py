@@ -38,12 +38,14 @@ def _predict(
 ) -> tuple[Predictions, dict[str, bytes]]:
     """Each test image's scores, and overlays of the first few."""
     samples = Samples(task.dataset, settings, task.embedder.encoder.stride)
+    precision = task.protocol.precision if settings.mixed_precision else "float32"
     segmenter = (
         LightSegmenter(task, samples, settings.light, parts.seed)
         if settings.decoder == "light"
-        else PaperSegmenter(task, samples, settings.paper, parts.seed)
+        else PaperSegmenter(task, samples, settings.paper, parts.seed, precision)
     )
-    segmenter.fit(parts)
+    with task.turn():
+        segmenter.fit(parts)
 
     mpp = (task.dataset.manifest.mpp or 0.25) * settings.shrink
     scale = instances.AT_40X if mpp < MPP_BETWEEN_40X_AND_20X else instances.AT_20X

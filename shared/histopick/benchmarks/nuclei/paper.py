@@ -20,7 +20,7 @@ from histopick.benchmarks.nuclei.training import Training
 from histopick.datasets.splits import Partition
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import TILE_SIZE
-from histopick.schemas.settings import PaperDecoderSettings
+from histopick.schemas.settings import PaperDecoderSettings, Precision
 
 T = TypeVar("T")
 Tile = tuple[int, int, int]  # an item, and a top left corner in it
@@ -28,12 +28,20 @@ Tile = tuple[int, int, int]  # an item, and a top left corner in it
 
 class PaperSegmenter:
     def __init__(
-        self, task: Task, samples: Samples, settings: PaperDecoderSettings, seed: int
+        self,
+        task: Task,
+        samples: Samples,
+        settings: PaperDecoderSettings,
+        seed: int,
+        precision: Precision = "float32",
     ) -> None:
         self.task, self.samples, self.settings, self.seed = task, samples, settings, seed
         torch.manual_seed(seed)
         self.decoder = CellViTDecoder(task.embedder.map_widths(), settings.width)
         self.decoder.to(task.embedder.device).eval()
+        self.dtype = getattr(torch, precision)
+        if self.dtype != torch.float32:  # the layout that tensor cores work in
+            self.decoder.to(memory_format=torch.channels_last)
         self.side = window_side(samples.longest_side, TILE_SIZE, samples.multiple)
         self._whole = lru_cache(maxsize=64)(self._with_targets)
 
@@ -63,6 +71,7 @@ class PaperSegmenter:
             work_per_step=PAPER_TILE_WORK * len(train) / per_epoch,
             validation_loss=validation_loss if validation else None,
             validate_every=per_epoch,
+            scales_gradients=self.dtype == torch.float16,
         )
 
     @torch.no_grad()
@@ -87,8 +96,9 @@ class PaperSegmenter:
         images = embedder.encoder.normalise(torch.from_numpy(tiles).to(embedder.device))
         with embedder.frozen():
             token_maps = embedder.encoder.token_maps(images, normed=False)
-        maps: Tensor = self.decoder(images, token_maps)
-        return maps
+        with torch.autocast(embedder.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            maps: Tensor = self.decoder(images, token_maps)
+        return maps.float()
 
     def _loss(self, tiles: Sequence[Tile]) -> Tensor:
         images, targets = [], []

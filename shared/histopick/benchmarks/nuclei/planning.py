@@ -20,7 +20,10 @@ def variants(
 ) -> Iterator[tuple[str, NucleiSettings, float | None]]:
     """Each benchmark that a dataset gives, with its µm/px. PanNuke gives two."""
     unused = "paper" if settings.decoder == "light" else "light"
-    settings = settings.model_copy(update={unused: getattr(NucleiSettings(), unused)})
+    # What has no effect must not tell two protocols apart.
+    mixed = (settings.decoder == "paper" and settings.mixed_precision) or None
+    plain = {unused: getattr(NucleiSettings(), unused), "mixed_precision": mixed}
+    settings = settings.model_copy(update=plain)
     if manifest.layout != "pannuke":
         yield name, settings, manifest.mpp and manifest.mpp * settings.shrink
         return

@@ -28,20 +28,23 @@ class Training:
     # If given, the weights with the lowest of these losses are kept.
     validation_loss: Callable[[], float] | None = None
     validate_every: int = 1
+    scales_gradients: bool = False  # which float16 would otherwise round to zero
 
     def run(self, model: nn.Module, task: Task, seed: int) -> None:
         name = f"decoder {seed}"
         optimiser = torch.optim.AdamW(model.parameters(), weight_decay=self.weight_decay)
+        scaler = torch.GradScaler(task.embedder.device.type, enabled=self.scales_gradients)
         state: dict[str, Any] = {"step": 0, "best": None, "best_loss": math.inf}
         if saved := task.saved_progress(name):
             state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
             model.load_state_dict(state["model"])
             optimiser.load_state_dict(state["optimiser"])
+            scaler.load_state_dict(state.get("scaler", {}))
             task.advance(state["step"] * self.work_per_step)
 
         saved_at = time.monotonic()
         for step in range(state["step"], self.steps):
-            self._step(model.train(), optimiser, step, seed)
+            self._step(model.train(), optimiser, scaler, step, seed)
             done = state["step"] = step + 1
             if self.validation_loss and (done % self.validate_every == 0 or done == self.steps):
                 model.eval()
@@ -49,7 +52,7 @@ class Training:
                     state |= {"best": copy.deepcopy(model.state_dict()), "best_loss": loss}
             if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS or done == self.steps:
                 state |= {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
-                torch.save(state, buffer := io.BytesIO())
+                torch.save(state | {"scaler": scaler.state_dict()}, buffer := io.BytesIO())
                 task.save_progress(name, buffer.getvalue())
                 saved_at = time.monotonic()
             task.advance(self.work_per_step)
@@ -57,7 +60,12 @@ class Training:
         model.eval()
 
     def _step(
-        self, model: nn.Module, optimiser: torch.optim.Optimizer, step: int, seed: int
+        self,
+        model: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        scaler: torch.GradScaler,
+        step: int,
+        seed: int,
     ) -> None:
         warm_up = max(1, round(WARM_UP_SHARE * self.steps))
         share = min((step + 1) / warm_up, (self.steps - step) / max(1, self.steps - warm_up))
@@ -67,8 +75,10 @@ class Training:
         optimiser.zero_grad()
         loss = self.loss(step)
         if not loss.isfinite():
+            in_float32 = ", or set mixed_precision = false under [nuclei]" * self.scales_gradients
             raise HistopickError(
-                "The nuclei decoder's loss is not finite. Lower its learning rate."
+                f"The nuclei decoder's loss is not finite. Lower its learning rate{in_float32}."
             )
-        loss.backward()
-        optimiser.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()

@@ -1,7 +1,7 @@
 """safetensors, read and written a tensor at a time, which its own library cannot do."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from histopick.encoders.containers.base import DAMAGED, Container, LazyTensor, Tensors, read_values
-from histopick.errors import InputError, from_os_error
+from histopick.errors import InputError
+from histopick.files import CHUNK_BYTES
 
 METADATA_KEY = "histopick"
 MAX_HEADER_BYTES = 10**8  # as in the format's own reader
@@ -53,14 +54,16 @@ def read(path: Path) -> Container:
     return container
 
 
-def write(
-    path: Path, outlines: Tensors, groups: Iterable[Tensors], description: Mapping[str, Any]
-) -> None:
-    """`groups` give the values of `outlines`. Each is emptied, so that one is held at a time."""
+def serialised(
+    outlines: Tensors, load: Callable[[str], Tensor], description: Mapping[str, Any]
+) -> tuple[int, Iterator[bytes]]:
+    """A file's size and content. `load` gives the values of each outline, when its turn comes."""
     metadata = {METADATA_KEY: json.dumps(description, sort_keys=True)}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = [*_NAMES], 0
-    for key, tensor in sorted(outlines.items(), key=lambda kv: (order.index(kv[1].dtype), kv[0])):
+    keys = sorted(outlines, key=lambda key: (order.index(outlines[key].dtype), key))
+    for key in keys:
+        tensor = outlines[key]
         offsets = [end, end := end + tensor.nbytes]
         header[key] = {
             "dtype": _NAMES[tensor.dtype],
@@ -69,16 +72,15 @@ def write(
         }
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    try:
-        with path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for group in groups:
-                for key in sorted(group):
-                    file.seek(8 + len(text) + header[key]["data_offsets"][0])
-                    values = group.pop(key).detach().cpu().contiguous().flatten()
-                    file.write(values.view(torch.uint8).numpy().data)
-    except OSError as error:
-        raise from_os_error(error, path) from None
+
+    def chunks() -> Iterator[bytes]:
+        yield len(text).to_bytes(8, "little") + text
+        for key in keys:
+            values = load(key).detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            for start in range(0, len(values), CHUNK_BYTES):
+                yield values[start : start + CHUNK_BYTES].tobytes()
+
+    return 8 + len(text) + end, chunks()
 
 
 def _load(path: Path, start: int, outline: Tensor) -> Tensor:

@@ -1,0 +1,47 @@
+"""Which of torch's devices this process computes on, and how much of a GPU it takes."""
+
+import logging
+from functools import cache
+
+import torch
+
+from histopick.devices import is_out_of_memory
+from histopick.environment import Environment
+
+CPU = torch.device("cpu")
+SHARED_FROM_BYTES = 2 * 2**30  # more than this process's context and a desktop take
+
+
+def best_device(pool: str | None = None) -> torch.device:
+    """The CPU for that pool's work. Otherwise the GPU, if it works."""
+    # By default cuDNN convolves float32 in TF32, which would tie scores to the device.
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda" if pool != "cpu" and _gpu_works() else "cpu")
+
+
+def worker_device(pool: str) -> torch.device:
+    """Beside another program, such as a trainer, a job leaves it half of the free memory."""
+    if (device := best_device(pool)).type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        free += torch.cuda.memory_reserved()
+        most = free / 2 if total - free > SHARED_FROM_BYTES else total
+        most = Environment().gpu_memory_bytes or most
+        torch.cuda.set_per_process_memory_fraction(min(1.0, most / total))
+    elif pool == "gpu":
+        raise RuntimeError("the GPU does not work")  # upon which the worker tries it, and stops
+    return device
+
+
+@cache
+def _gpu_works() -> bool:
+    if not torch.cuda.is_available():  # it warns by itself of a driver that is too old
+        return False
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        logging.getLogger("histopick").warning(f"The GPU cannot be used ({cause}), so the CPU is.")
+        return False
+    return True

@@ -1,0 +1,28 @@
+"""Prepare the next pieces of work in threads, while the caller uses the last."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@contextmanager
+def prefetched(calls: Iterable[Callable[[], T]], threads: int) -> Iterator[Iterator[T]]:
+    """Their results, in order. It starts at once, and runs no more than `threads` ahead."""
+    pool, waiting = ThreadPoolExecutor(threads), iter(calls)
+    started = deque(map(pool.submit, islice(waiting, threads)))
+
+    def results() -> Iterator[T]:
+        while started:
+            started[0].exception()  # waits
+            started.extend(map(pool.submit, islice(waiting, 1)))
+            yield started.popleft().result()
+
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,82 @@
+"""Find and check what `evaluate` was given, before anything is packed or registered."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from histopick.client import Client
+from histopick.client.aliases import resolver
+from histopick.client.scan import CheckpointScan, default_run_name
+from histopick.client.suites import SuiteDraft, draft_suite
+from histopick.encoders.discovery import find_checkpoints
+from histopick.encoders.files import is_features
+from histopick.errors import InputError
+from histopick.evaluation.drafting import SuiteOptions
+from histopick.evaluation.planning import plan, require_no_pixels
+from histopick.files import as_path, as_paths
+from histopick.schemas.runs import RunInfo
+from histopick.schemas.selections import Axis, TableOptions
+
+Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    existing: RunInfo | None
+    draft: SuiteDraft
+    scan: CheckpointScan
+    changes: list[str]  # warnings of data that has changed since it was packed
+
+
+def prepare(
+    client: Client,
+    checkpoints: Source | Iterable[Source],
+    run: str | None,
+    options: SuiteOptions,
+    axis: Axis | None = None,
+    in_place: bool | None = None,
+    *,
+    may_be_empty: bool = False,
+) -> Prepared:
+    if not (sources := as_paths(checkpoints, "A checkpoint")):
+        raise InputError("Give at least one checkpoint.")
+    api, axis = client.api, TableOptions.checked({"axis": axis}).axis
+    files = [] if may_be_empty else find_checkpoints(sources, resolver(api))
+    name = default_run_name(sources[0]) if run is None else as_path(run, "The run")
+    found = api.own_run(name)
+    existing = api.run_info(found.id) if found else None
+    current = existing.suite if existing else None
+    has_features = any(is_features(file.path.name) for file in files)
+    options = options.for_features(current, api.reporter) if has_features else options
+    draft = draft_suite(api, current, options)
+    if has_features:
+        require_no_pixels(plan(draft.suite, draft.manifests(), "float32"))
+    _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
+    for description in draft.descriptions():
+        api.reporter.note(description)
+    for dropped in sorted({*current.tasks()} - {*draft.suite.tasks()}) if current else ():
+        api.reporter.note(f"{dropped} leaves the suite. Its scores return if you add it again.")
+    for warning in (changes := draft.changes()):
+        api.reporter.note_once(warning)
+    if in_place is None and existing:
+        in_place = any(checkpoint.in_place for checkpoint in api.checkpoints(existing.id))
+    scan = CheckpointScan(api, files, draft.suite, existing, axis, bool(in_place))
+    return Prepared(name, existing, draft, scan, changes)
+
+
+def _require_a_benchmark(draft: SuiteDraft, *, lenient: bool) -> None:
+    """One model needs no choosing, and an existing run may have reported scores."""
+    suite = draft.suite
+    if not suite.benchmarks and not (lenient and (suite.tiles or suite.held_out)):
+        raise InputError(
+            "Nothing could be picked: there is no benchmark (give --benchmark NAME=DATA)."
+        )
+    planned = plan(suite, draft.manifests(), "float32") if suite.mpp and not lenient else None
+    if planned and not any(each.votes and each.scoring.role != "rank" for each in planned):
+        raise InputError(
+            f"Nothing could be picked: there is no benchmark at {suite.mpp[0]:g} µm/px "
+            "(add one, or leave out --mpp)."
+        )
+    if suite.tiles is None and not lenient:
+        draft.api.reporter.note("The paper's picks need rank metrics too: give --tiles DATA.")

@@ -1,0 +1,80 @@
+"""Record a run's checkpoints, and wait for its selection."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+
+from histopick.client import Client, Run
+from histopick.client.api import Api
+from histopick.client.scan import SavedEpoch
+from histopick.encoders.files import CheckpointFile, is_features
+from histopick.errors import InputError
+from histopick.schemas.jobs import JobInfo
+from histopick.schemas.selections import SelectionRequest
+from histopick.schemas.suites import Suite
+from histopick.views import Selection
+from histopick.workflows.gathering import Gathering
+from histopick.workflows.placement import Placement
+from histopick.workflows.preparation import Prepared
+
+MAX_PROBLEMS = 3  # where every file fails, they mostly do so alike
+
+
+def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection:
+    api, scan, existing = client.api, prepared.scan, prepared.existing
+    suite = prepared.draft.register()
+    _require_features_for_each(api, scan.files, suite)
+    # Then pruned epochs lack no score, and are read again only if a copy is asked for.
+    if existing and suite == existing.suite and placement.in_place is not False:
+        scan.pruned = {c.weights for c in api.checkpoints(existing.id) if c.pruned}
+    rest = scan.epochs()
+    if (first := list(islice(rest, 1))) or scan.pruned:  # so that a typo makes no run
+        scan.take_axis()
+        info = api.put_suite((run := client.run(prepared.name)).id, suite)
+        if placement.names_gpus and info.pool == "cpu":
+            api.reporter.note(
+                f"Run {info.name} is scored on the CPU, so the GPUs stay idle. To score all of it "
+                'anew on them, set pool = "gpu" in a --config file.'
+            )
+        epochs: Iterable[SavedEpoch] = chain(first, rest)
+        if placement.results:
+            epochs = Gathering(api, placement.results, info).before_each(epochs)
+        if scan.record(run.id, epochs) or scan.pruned:
+            selection = settle(client, run, scan.problems)
+            selection.warnings += prepared.changes
+            return selection
+    raise InputError("\n".join(scan.problems[:MAX_PROBLEMS]) or "No file has an epoch.")
+
+
+def settle(client: Client, run: Run, problems: Sequence[str] = ()) -> Selection:
+    """Retry the evaluations that were stopped, and wait."""
+    for job in _stopped(client, run):
+        client.api.retry(job.id)
+    client.api.reconcile(run.id)
+    run.wait()
+    selection = Selection.of(client.api.select(SelectionRequest(run=run.id, allow_empty=True)))
+    failed = (
+        f"Job {job.id} ({selection.axis} {job.epoch}): {job.error or 'cancelled.'}"
+        for job in _stopped(client, run)
+    )
+    selection.problems = [*problems, *failed]
+    return selection
+
+
+def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Suite) -> None:
+    """A job sees one dataset, so it could not tell that its features are another's."""
+    first = next((file.path for file in files if is_features(file.path.name)), None)
+    if first and len(names := suite.dataset_names()) > 1:
+        from histopick.encoders import features  # brings torch
+
+        try:
+            features.read_features(first)[0].require_apart(
+                (api.index(dataset).paths, features.Source.of(dataset.name, dataset.manifest))
+                for dataset in map(api.dataset, names)
+            )
+        except InputError as error:
+            raise InputError(f"{first}: {error}") from None
+
+
+def _stopped(client: Client, run: Run) -> list[JobInfo]:
+    jobs = client.api.jobs(run.id, "failed") + client.api.jobs(run.id, "cancelled")
+    return [job for job in jobs if job.kind != "train"]

@@ -1,0 +1,3 @@
+from tools.importing import after_import
+
+after_import("torch", "tools.pretend_gpu.tensors:install")
