@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from histopick.environment import limits
+from tests import forking
 from tools.servers import missing_programs, running_servers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,6 +32,7 @@ def _no_settings_from_outside(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("HISTOPICK_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("HISTOPICK_DEFAULT_POOL", "cpu")
+        forking.install()
         yield
 
 

@@ -39,13 +39,11 @@ def listening(port, host="127.0.0.1"):
 
 
 def children(process):
-    """The ids of its computing children."""
+    """The ids of its computing children, each of which leads a session."""
     with suppress(OSError):  # threads and helper processes come and go
         tasks = Path(f"/proc/{process.pid}/task").glob("*/children")
         pids = [int(pid) for task in tasks for pid in task.read_text().split()]
-        return [
-            pid for pid in pids if "histopick_worker" in Path(f"/proc/{pid}/cmdline").read_text()
-        ]
+        return [pid for pid in pids if os.getsid(pid) == pid]
     return []
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Collection
@@ -53,6 +54,7 @@ def work(
     broker.app.task(name=WAKE_TASK)(drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays
     signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as it ends once Celery has started
     poller = threading.Thread(target=poll, name="poller", daemon=True)
     poller.start()
     log.info("Worker started", extra={"fields": {"pools": list(pools)}})

@@ -124,13 +124,14 @@ def test_a_job_never_scores_what_has_replaced_its_file(cli, client, tmp_path, ti
 
 
 def test_prune_lists_the_users_files_that_no_run_needs_and_leaves_them(cli, client, tmp_path):
-    folder = write_dino_run(tmp_path / "run", range(51, 57))
+    folder = write_dino_run(tmp_path / "run", range(51, 63))
     files = sorted(folder.iterdir())
     for run, source in (("tidy", folder), ("needs", files[0])):
         found = scan.CheckpointScan(client.api, find_checkpoints([source]), Suite(), in_place=True)
         found.record(client.run(run).id, found.epochs())
         client.api.reconcile(client.run(run).id)
-    for epoch, score in zip(range(51, 57), [0.1, 0.2, 0.3, 0.6, 0.9, 0.5], strict=True):
+    for epoch in range(51, 63):
+        score = 0.9 - (epoch - 59) ** 2 / 100
         client.run("tidy").log_checkpoint(epoch=epoch, metrics={"a_f1": score, "rankme": 9 * score})
     replace_unseen(files[1], dino_checkpoint(52, seed=997))
     plan = cli("prune", "tidy", "--yes", "--json").json

@@ -118,3 +118,13 @@ def test_only_the_papers_decoder_in_a_new_reduced_run_has_a_new_protocol(tmp_pat
     assert not is_new("gpu", mixed_precision=False)
     assert not is_new("gpu", decoder="light")
     assert not is_new("cpu")
+
+
+def test_training_sees_its_new_weights_within_a_callers_autocast():
+    layer, outputs = torch.nn.Linear(2, 1), []
+    with torch.autocast("cpu", enabled=False):
+        for _ in range(2):
+            with placement.autocast(placement.CPU, torch.bfloat16):
+                outputs.append(layer(torch.ones(2)).item())
+            layer.bias.data += 1
+    assert outputs[1] == pytest.approx(outputs[0] + 1, abs=0.02)

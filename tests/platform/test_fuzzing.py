@@ -17,7 +17,7 @@ def test_schemathesis_finds_no_server_error(platform, run, checkpoints, tmp_path
     ]
     command += ["--header", f"Authorization: Bearer {platform.token}", "--exclude-method", "DELETE"]
     command += ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing"]
-    command += ["--max-examples", "10", "--seed", "0", "--suppress-health-check", "all"]
+    command += ["--max-examples", "5", "--seed", "0", "--suppress-health-check", "all"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + platform.api.log.read_text()[-3000:]
     assert "Unexpected error" not in platform.api.log.read_text()

@@ -108,8 +108,9 @@ def _reach_gpu():
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, **options):
     """torch's own would ask the driver which kernel to use."""
-    weights = (query @ key.mT * query.shape[-1] ** -0.5).softmax(dim=-1)
-    return weights.to(value.dtype) @ value
+    twice = torch.cat([query, query], dim=-2)  # or a lone query's gradient would look like Triton's
+    weights = (twice @ key.mT * query.shape[-1] ** -0.5).softmax(dim=-1)
+    return (weights.to(value.dtype) @ value)[..., : query.shape[-2], :]
 
 
 def _properties(device=None):

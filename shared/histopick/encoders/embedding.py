@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from histopick.arrays import Array, Tiles
 from histopick.devices import is_out_of_memory
-from histopick.encoders.placement import best_device
+from histopick.encoders.placement import autocast, best_device
 from histopick.encoders.vit import Encoder
 from histopick.encoders.wrapped import AnyEncoder, WrappedEncoder
 from histopick.errors import HistopickError
@@ -100,11 +100,7 @@ class Embedder:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """For running the encoder: no gradients, and the run's precision."""
-        dtype = getattr(torch, self.precision)
-        with (
-            torch.no_grad(),
-            torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32),
-        ):
+        with torch.no_grad(), autocast(self.device, getattr(torch, self.precision)):
             yield
 
     def _in_turn(self, apply: Callable[[Array], Tensor], tiles: Tiles) -> Batches:

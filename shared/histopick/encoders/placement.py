@@ -32,6 +32,11 @@ def worker_device(pool: str) -> torch.device:
     return device
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # Within a caller's own autocast, its cache would keep the weights of the first step for good.
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
 @cache
 def _gpu_works() -> bool:
     if not torch.cuda.is_available():  # it warns by itself of a driver that is too old

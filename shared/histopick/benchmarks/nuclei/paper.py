@@ -18,6 +18,7 @@ from histopick.benchmarks.nuclei.samples import Samples, padded, window_side
 from histopick.benchmarks.nuclei.targets import offset_targets
 from histopick.benchmarks.nuclei.training import Training
 from histopick.datasets.splits import Partition
+from histopick.encoders.placement import autocast
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import PaperDecoderSettings, Precision
@@ -96,7 +97,7 @@ class PaperSegmenter:
         images = embedder.encoder.normalise(torch.from_numpy(tiles).to(embedder.device))
         with embedder.frozen():
             token_maps = embedder.encoder.token_maps(images, normed=False)
-        with torch.autocast(embedder.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with autocast(embedder.device, self.dtype):
             maps: Tensor = self.decoder(images, token_maps)
         return maps.float()
 
