@@ -75,10 +75,10 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: bench-sweep bench-in_place bench-devices bench-busy bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
+bench: bench-sweep bench-in_place bench-devices bench-busy bench-probes bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
 	bench-training bench-held_out bench-miso bench-selection bench-advice bench-dashboard bench-claims
 
-# These read real data from HISTOPICK_TEST_DATA.
+# These, and bench-real_probes, read real data from HISTOPICK_TEST_DATA.
 bench-selection: bench-real_curves bench-simulated_runs bench-computed_scores bench-seeds bench-sweep
 	@:
 

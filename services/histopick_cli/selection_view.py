@@ -48,7 +48,7 @@ def _print_scores(selection: Selection, voting: list[str]) -> None:
     say(", ".join(filter(None, facts)) + "\n", "bold")
     if len(epochs) <= MAX_ROWS:
         shown = [name for name in selection.columns if name == "loss" or name in voting]
-        shown += selection.held_out()
+        shown += selection.diagnostics() + selection.held_out()
         columns = [map(number, selection.table[name]) for name in shown]
         print_table([selection.axis, *shown], zip(epochs, *columns, strict=True))
         say()

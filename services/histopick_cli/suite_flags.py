@@ -41,7 +41,11 @@ Config = Annotated[
     Path | None, typer.Option(metavar="FILE.toml", help="Settings that override the defaults.")
 ]
 RankMetrics = Annotated[
-    str | None, typer.Option(metavar="LIST", help="By default, rankme,lidar,alpha_req.")
+    str | None,
+    typer.Option(
+        metavar="LIST",
+        help="By default, rankme,lidar,alpha_req. stain_stability and patch_locality have no vote.",
+    ),
 ]
 
 

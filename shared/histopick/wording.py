@@ -67,4 +67,14 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         sentences.append(f"Tied with it: {axis} {ranges(rivals, selection.table['epoch'], 8)}.")
     if selection.branch not in (None, "model", "features"):
         sentences.append(f"The scores are of its {selection.branch}.")
-    return [*sentences, *filter(None, [recommended.collapse, recommended.versus_paper])]
+    for name, sites in recommended.sites.items():
+        sign = -1 if selection.directions.get(name) == "lower" else 1
+        known = sorted(
+            (sign * score, site, score) for site, score in sites.items() if score is not None
+        )
+        each = [f"{site} {number(score)}" for _, site, score in known]
+        unscored = [site for site, score in sites.items() if score is None]
+        sentences += [f"{name} by site, worst first: {truncated_list(each, 8)}."] * bool(each)
+        sentences += [f"{name} has no score at {truncated_list(unscored)}."] * bool(unscored)
+    remarks = recommended.conflict, recommended.collapse, recommended.versus_paper
+    return [*sentences, *filter(None, remarks)]

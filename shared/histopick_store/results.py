@@ -15,6 +15,7 @@ from histopick.errors import InputError
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import Suite
+from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick.tables import names
 from histopick.tables.columns import make_columns, with_options
 from histopick.tables.table import MetricTable
@@ -122,6 +123,8 @@ def _add_computed(
             values[name], table.stated.roles[name] = column, scoring.role
             for epoch, result in zip(table.epochs, found, strict=True):
                 cause = causes.get((epoch, protocol)) or unasked.get(epoch)
+                if result and WORST_SITE in result.scores:
+                    table.sites[epoch, name] = result.details[BY_SITE]
                 table.gaps[epoch, name] = "(not finite)" if result else cause or "yet"
         table.warnings += _result_warnings(evaluation.name, filter(None, found))
     values |= extras

@@ -108,6 +108,7 @@ def test_the_printed_settings_are_the_defaults():
         for page in ("commands", "training", "miso")
     )
     assert resolve("paper", evaluation) == settings_model()()
+    assert resolve("paper", tomllib.loads(blocks("docs/tasks.md", "toml")[0])) == settings_model()()
     assert training.TrainSettings(**dino["train"]) == training.TrainSettings()
     assert miso.miso_settings("EVP", "paper", card["miso"]) == miso.miso_settings(
         "EVP", "paper", {}

@@ -77,7 +77,7 @@ def test_columns_are_told_and_reach_the_outcomes(cli, checkpoints, table, tmp_pa
     table.to_csv(tmp_path / "tiles.csv", index=False)
     told = "the label is `label`; the group is `Patient Barcode`; the site is `Hospital`"
     assert told in cli("dataset", "add", "columns", tmp_path / "tiles.csv").err
-    assert "not used: shift" in cli("dataset", "show", "columns").out
+    assert "Also kept: shift" in cli("dataset", "show", "columns").out
     result = cli(
         "evaluate", checkpoints, "--run", "columns", "--benchmark", "crc=columns", "--json"
     )
@@ -118,7 +118,7 @@ def test_labels_that_are_no_classes_or_would_be_lost(cli, table, tiles, tmp_path
         name = f"labels {len(list(tmp_path.iterdir()))} {hash(str(changed))}"
         return cli("dataset", "add", name, tmp_path / "a.csv", status=status).err
 
-    assert "`regression`" in added(table.assign(label=np.arange(45) % 21 / 10), status=2)
+    assert "is on a scale" in added(table.assign(label=np.arange(45) % 21 / 10))
     assert "`regression`" in added(table.assign(label=np.arange(45) % 15))
     assert "`regression`" not in added(table.assign(label=np.arange(45) % 5))
     assert "taken as unlabelled" in added(table.rename(columns={"label": "diagnosis"}))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import httpx2
+import pandas
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -34,6 +35,10 @@ def sweep(platform, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     tiles = write_class_folders(folder / "tiles", {f"{MARKUP}a": 8, "b": 8})
     benchmarks = {f"{MARKUP}crc": tiles, "nuclei": write_images_and_masks(folder / "nuclei")}
+    files = sorted(tiles.rglob("*.png"))
+    rows = {"path": files, "label": [f.parent.name for f in files], "site": [MARKUP, "south"] * 8}
+    pandas.DataFrame(rows).to_csv(folder / "sites.csv", index=False)
+    benchmarks["few:few_shot"] = folder / "sites.csv"
     with platform.client() as client:
         run = client.run(f"{MARKUP}run")
         run.set_suite(tiles, benchmarks, held_out={"luad": tiles}, config=CONFIG)
@@ -119,6 +124,13 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
         ElementTree.parse(download.value.path()).getroot().itertext()
     )
     assert platform.sql("SELECT count(*) FROM selections") == stored
+
+
+def test_a_checkpoint_shows_a_methods_charts_and_its_sites(sweep, page):
+    page.goto(f"/runs/{sweep[0].id}/checkpoints/1")
+    for title in ("few: By the number of examples", "few: By site"):
+        section = page.locator("section", has=page.get_by_role("heading", name=title))
+        expect(section.locator(".chart.ready canvas")).to_be_visible()
 
 
 @pytest.mark.parametrize("width", [340, 740, 1100])

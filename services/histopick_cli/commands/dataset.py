@@ -44,6 +44,9 @@ def add(
         bool,
         typer.Option("--large-images", help="Cut each image into tiles, for attention pooling."),
     ] = False,
+    class_masks: Annotated[
+        bool, typer.Option("--class-masks", help="Its masks hold classes, and not nuclei.")
+    ] = False,
     max_tiles: Annotated[
         int | None,
         typer.Option(
@@ -78,10 +81,12 @@ def add(
             manifest = SlidePacker(client.api, slides, tiling).pack()
             return _show(client.api.create_dataset(name, manifest), as_json)
     listing = read_dataset(path.absolute(), labelled=not unlabelled)
-    listing = replace(listing.as_kind(["bags"] if large_images else []), mpp=mpp or listing.mpp)
-    sample = listing.sample(
-        max_tiles or (RankSettings().tiles if listing.kind == "tiles" else None)
-    )
+    if class_masks and not listing.may_have_class_masks:
+        raise InputError(f"--class-masks is for images/ beside masks/, which {path} does not hold.")
+    listing = listing.as_kind(["masks"] if class_masks else ["bags"] if large_images else [])
+    listing = replace(listing, mpp=mpp or listing.mpp)
+    is_bare = listing.kind == "tiles" and "unused" not in listing.columns.values()
+    sample = listing.sample(max_tiles or (RankSettings().tiles if is_bare else None))
     sample = _grouped(sample, group_regex)
     with options.connect() as client:
         api = client.api

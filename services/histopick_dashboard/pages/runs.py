@@ -1,6 +1,7 @@
 """Runs, their checkpoints, and comparisons."""
 
 import io
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,10 +14,13 @@ from fastapi.concurrency import run_in_threadpool
 from histopick.charts import MOST_METRICS, curves
 from histopick.charts.figures import selection_figures, spectrum
 from histopick.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
+from histopick.charts.results import drawn, of_sites
 from histopick.charts.style import COLOURS
+from histopick.schemas.charts import Chart
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.runs import CheckpointInfo, RunInfo, RunOrder, RunSummary
 from histopick.schemas.selections import Columns, Selection
+from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick_dashboard.visit import Visit
 
 router = APIRouter()
@@ -93,12 +97,19 @@ async def spectrum_file(visit: Visit, run_id: int, epoch: int, form: Format) -> 
 async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
     info, route = await visit.get(RunInfo, f"/runs/{run_id}"), f"/runs/{run_id}/checkpoints/{epoch}"
     found = await visit.get(CheckpointInfo, route)
-    may_see = []  # the pictures of those datasets that the visitor may see
-    for name, result in found.results.items():
+    may_see, charts = [], defaultdict(list)  # of those datasets that the visitor may see
+    for evaluation in info.evaluations:
+        if (result := found.results.get(name := evaluation.name)) is None:
+            continue
+        artifacts = f"{route}/artifacts/{quote(name)}"
         with suppress(HTTPException):
             if result.pictures():
-                await visit.send("GET", f"{route}/artifacts/{quote(name)}/samples.npz")
+                await visit.send("GET", f"{artifacts}/{quote(result.pictures()[0])}")
                 may_see.append(name)
+            for file in result.charts():
+                charts[name].append(await visit.get(Chart, f"{artifacts}/{file}"))
+        if WORST_SITE in result.scores:
+            charts[name].append(of_sites(evaluation.scoring.score, result.details[BY_SITE]))
     table = await _metrics(visit, run_id)
     row = table["epoch"].index(epoch)
     return visit.page(
@@ -109,6 +120,7 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
             name: c[row] for name, c in table.items() if name != "epoch" and c[row] is not None
         },
         may_see=may_see,
+        charts={name: [(chart, drawn(chart)) for chart in own] for name, own in charts.items()},
         spectrum=await _spectrum(visit, route),
     )
 

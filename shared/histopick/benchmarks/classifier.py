@@ -31,7 +31,7 @@ def decisions(parts: Partition, on_validation: Array, on_test: Array, **fit: Any
 def score_decisions(
     repeats: Sequence[Predictions], metrics: Mapping[str, Metric], index: Index, seed: int
 ) -> Outcome:
-    outcome = score(repeats, metrics, index.groups, seed)
+    outcome = score(repeats, metrics, index.groups, seed, sites=index.sites)
     samples, classes = outcome.samples, range(len(outcome.details["classes"]))
     confusion = confusion_matrix(samples["labels"], samples["decided"], labels=classes)
     outcome.details["confusion"] = confusion.tolist()

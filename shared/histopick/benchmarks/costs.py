@@ -15,6 +15,7 @@ from histopick.encoders.embedding import Embedder
 from histopick.encoders.placement import best_device
 from histopick.encoders.weights import EncoderWeights
 from histopick.environment import cores
+from histopick.evaluation.methods import PATCH_TOKENS
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import EncoderSettings, Pool, Precision
 
@@ -38,11 +39,17 @@ class Costs:
         return total
 
     def disk_bytes(self, jobs: Sequence[Mapping[str, int]]) -> int:
-        """Features are kept. A nuclei benchmark's tokens stay only until it has its score."""
+        """Features are kept. Patch tokens stay only until their benchmark has its score."""
         stages = [stage for job in jobs for stage in job.items()]
-        kept = sum(n for stage, n in stages if not stage.startswith((DECODER_STAGE, TOKEN_STAGE)))
+        dense = (TOKEN_STAGE, PATCH_TOKENS)
+        kept = sum(n for stage, n in stages if not stage.startswith((DECODER_STAGE, *dense)))
         size = kept * self.embedder.class_tokens(_tiles(1)).nbytes
-        if passing := max((n for stage, n in stages if stage.startswith(TOKEN_STAGE)), default=0):
+        maps = (
+            n / (4 if stage == PATCH_TOKENS else 1)
+            for stage, n in stages
+            if stage.startswith(dense)
+        )
+        if passing := round(max(maps, default=0)):
             tokens = (TILE_SIZE // self.embedder.encoder.stride) ** 2
             size += passing * tokens * 2 * sum(self.embedder.map_widths())  # in float16
         return size

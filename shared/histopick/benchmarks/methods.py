@@ -2,17 +2,22 @@
 
 from histopick.benchmarks.nuclei import planning
 from histopick.datasets.splits import slide_splits
-from histopick.evaluation.methods import Method
-from histopick.schemas.datasets import Index, Manifest
+from histopick.errors import InputError
+from histopick.evaluation.methods import Method, embeds_all
+from histopick.schemas.datasets import FOR_MEASUREMENTS, Index, Manifest
 from histopick.schemas.settings import (
     AttentionSettings,
     LidarSettings,
     LinearSettings,
+    LocalitySettings,
     LogisticSettings,
     NucleiSettings,
     RankSettings,
+    SampleSettings,
     SlideSettings,
+    StainSettings,
 )
+from histopick.text import truncated_list
 
 
 def _embeds_views(settings: LidarSettings, manifest: Manifest) -> dict[str, int]:
@@ -24,11 +29,17 @@ def _embeds_bags(settings: AttentionSettings, manifest: Manifest) -> dict[str, i
     return {"bags": sum(min(count, settings.tiles_per_image or count) for count in counts)}
 
 
-def _embeds_slides(settings: SlideSettings, manifest: Manifest) -> dict[str, int]:
-    return {"slides": sum(slide.tiles for slide in manifest.slides)}
+def _embeds_twice(settings: SampleSettings, manifest: Manifest) -> dict[str, int]:
+    again = {type(settings).__name__: manifest.sample_size(settings.tiles)}
+    return embeds_all(settings, manifest) | again
 
 
 def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]:
+    if not index.labels:
+        columns = truncated_list(index.attributes, 10) or "its columns"
+        raise InputError(
+            f"it has no label column, among {columns}. Name one so. {FOR_MEASUREMENTS}"
+        )
     slide_splits(index, settings, seed)
     return [] if index.groups else ["it names no patients, so one may have slides on both sides."]
 
@@ -55,12 +66,32 @@ lidar = Method(
     quick={"tiles": 256, "views": 4},
     work=_embeds_views,
 )
+stain_stability = Method(
+    "rank",
+    "histopick.benchmarks.diagnostics:stain_stability",
+    "stain_stability",
+    votes=False,
+    settings=StainSettings,
+    quick={"tiles": 256},
+    work=_embeds_twice,
+)
+patch_locality = Method(
+    "rank",
+    "histopick.benchmarks.diagnostics:patch_locality",
+    "patch_locality",
+    direction="lower",
+    votes=False,
+    settings=LocalitySettings,
+    quick={"tiles": 128},
+    work=_embeds_twice,
+)
 linear = Method(
     "classification",
     "histopick.benchmarks.linear:evaluate",
     "f1",
     extras=("balanced_accuracy", "auc", "knn_accuracy", "ece"),
     settings=LinearSettings,
+    by_site=True,
     quick={"tiles": 5_000},
 )
 attention = Method(
@@ -69,6 +100,7 @@ attention = Method(
     "f1",
     extras=("balanced_accuracy", "auc", "ece"),
     settings=AttentionSettings,
+    by_site=True,
     quick={"tiles_per_image": 12},
     kinds=("bags",),
     work=_embeds_bags,
@@ -79,6 +111,7 @@ logistic = Method(
     "auc",
     extras=("f1", "balanced_accuracy", "ece"),
     settings=LogisticSettings,
+    by_site=True,
     quick={"tiles": 5_000},
 )
 slide = Method(
@@ -89,7 +122,7 @@ slide = Method(
     quick={"weight_decays": [1e-3]},
     is_cheap=False,
     kinds=("slides",),
-    work=_embeds_slides,
+    by_site=True,
     check=_check_slides,
 )
 nuclei = Method(

@@ -94,8 +94,8 @@ def slide_probe(
         values = {"labels": parts.labels[parts.test], "probabilities": probabilities}
         repeats.append(Predictions(parts.test, values))
         advance(1)
-    outcome = score(repeats, {"auc": mean_auc}, index.groups, seed, pooled=True)
-    outcome.details = {"classes": splits[0].classes, "slides": len(features)}
+    outcome = score(repeats, {"auc": mean_auc}, index.groups, seed, pooled=True, sites=index.sites)
+    outcome.details |= {"classes": splits[0].classes, "slides": len(features)}
     return outcome, attention
 
 

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from itertools import chain, product, zip_longest
 
+import numpy as np
+
 from histopick.charts import MOST_METRICS, curves
 from histopick.charts.rendering import Spec
 from histopick.charts.style import COLOURS, CONFIG, INK, picks_by_epoch, value_axis
 from histopick.schemas.selections import BENCHMARK_ROLES, Selection
-from histopick.tables.names import words
+from histopick.tables.names import rivals, words
 from histopick.wording import pick_title
 
 MOST_POINTS = 80  # in a cell of the grid; more would only hide one another
@@ -28,6 +30,10 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
         figures["loss"] = curves.loss(selection, losses[0])
     if voting:
         figures["metrics"] = (curves.raw if raw else curves.scaled)(selection, benchmarks + ranks)
+    if all(sides := rivals(selection.columns)):
+        figures["trade_off"] = _trade_off(selection, *sides)
+    if diagnostics := selection.diagnostics():
+        figures["diagnostics"] = curves.raw(selection, diagnostics)
     if ranks and benchmarks:
         figures["grid"] = _grid(selection, ranks, benchmarks)
     if (best := selection.recommended) and (held_out := _held_out(selection, best.final_epoch))[
@@ -113,6 +119,69 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
         },
         "spec": {"width": max(110, width), "height": 120, "layer": [dots, rings]},
         "resolve": {"scale": {"x": "independent", "y": "independent"}},
+    }
+
+
+def _trade_off(selection: Selection, accuracy: list[str], robustness: list[str]) -> Spec:
+    """The path of the run, with its ends, its two peaks and the recommendation named."""
+    axis, best = selection.axis, selection.recommended
+    means = [
+        np.array([selection.table[n] for n in side], float).mean(axis=0)
+        for side in (accuracy, robustness)
+    ]
+    rows = np.flatnonzero(np.isfinite(means).all(axis=0))
+    epochs = [selection.table["epoch"][row] for row in rows]
+    x, y = (side[rows].tolist() for side in means)
+    named = {0, len(rows) - 1, *(values.index(max(values)) for values in (x, y) if values)}
+    points = [
+        {
+            axis: epoch,
+            "accuracy": x[n],
+            "robustness": y[n],
+            "is_best": is_best,
+            "is_named": is_best or n in named,
+        }
+        for n, epoch in enumerate(epochs)
+        for is_best in [bool(best and best.epoch == epoch)]
+    ]
+    place = {
+        channel: {
+            "field": field,
+            "type": "quantitative",
+            "title": side[0] if len(side) == 1 else f"Mean of {len(side)} scores of {field}",
+            "scale": {"zero": False, "padding": 24},
+        }
+        for channel, field, side in (("x", "accuracy", accuracy), ("y", "robustness", robustness))
+    }
+    time = {"field": axis, "type": "quantitative"}
+    colour = time | {
+        "title": axis.capitalize(),
+        "scale": {"scheme": {"name": "viridis", "extent": [0, 0.9]}},
+    }
+    return {
+        "width": "container",
+        "height": 280,
+        "data": {"values": points},
+        "encoding": place,
+        "layer": [
+            {
+                "mark": {"type": "line", "color": "#b8bfca", "strokeWidth": 1},
+                "encoding": {"order": time},
+            },
+            {
+                "mark": {"type": "circle", "size": 60, "opacity": 1, "tooltip": True},
+                "encoding": {"color": colour},
+            },
+            {
+                "transform": [{"filter": "datum.is_best"}],
+                "mark": {"type": "point", "size": 260, "color": INK, "strokeWidth": 1.2},
+            },
+            {
+                "transform": [{"filter": "datum.is_named"}],
+                "mark": {"type": "text", "dy": -16, "color": INK},
+                "encoding": {"text": time | {"format": "d"}},
+            },
+        ],
     }
 
 

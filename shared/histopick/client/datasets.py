@@ -33,7 +33,8 @@ def dataset_name(source: Path, manifest: Manifest) -> str:
     """From its path and its contents."""
     stem = source.name[: limits().max_name_characters // 2]
     stem = "".join(c if c.isprintable() and c != "\\" else "_" for c in stem).strip()
-    digest = digest_of(manifest.identity())
+    details = {"details": manifest.about.details} if manifest.about.details else {}
+    digest = digest_of(manifest.identity() | details)
     return f"{stem}-{digest[:8]}"
 
 

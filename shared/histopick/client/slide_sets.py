@@ -77,13 +77,11 @@ class SlidePacker:
         return random.Random(0).sample(items, len(items))
 
     def describe(self) -> str:
-        classes = sorted({str(item.label) for item in self.items()})
+        classes = sorted({item.label for item in self.items() if item.label})
         tiles = sum(sum(counts.by_label.values()) for counts in self.counts.values())
         facts = f"{counted(len(self.counts), 'slide')}, {counted(tiles, 'tile')}"
-        return (
-            f"{self.found.source.name}: {facts}, "
-            f"{len(classes)} classes ({truncated_list(classes, 10)})."
-        )
+        facts += f", {len(classes)} classes ({truncated_list(classes, 10)})" if classes else ""
+        return f"{self.found.source.name}: {facts}."
 
     def remarks(self) -> tuple[list[str], list[str]]:
         """Notes and warnings, which it also says."""
@@ -176,7 +174,7 @@ class SlidePacker:
             "slides": slides,
             "tiling": self.tiling,
             "index": index,
-            "classes": dict(sorted(Counter(item.label or "" for item in items).items())),
+            "classes": dict(sorted(Counter(item.label for item in items if item.label).items())),
             "splits": Counter(item.split for item in items if item.split),
             "groups": len({item.group for item in items} - {None}),
             "mpp": mpp[0] if len(mpp) == 1 else None,

@@ -10,15 +10,13 @@ from pydantic import BaseModel
 from histopick.datasets.columns import describe_columns, patient_column
 from histopick.datasets.decoding import Decoded
 from histopick.datasets.listing import Item, Sample, index_of
+from histopick.datasets.measurements import signs_of_a_scale
 from histopick.datasets.splits import groups_on_both_sides
 from histopick.errors import InputError
-from histopick.schemas.datasets import EXAMPLE, ColumnRole
+from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, ColumnRole
 from histopick.text import counted, truncated_list
 
-MOST_NUMBERED_CLASSES = 10  # more distinct numbers than this are likelier a measurement
 LEAST_ODD_SHARE = 0.25  # of dark or blank images. A class of background makes up less
-
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 
 
 class Findings(BaseModel):
@@ -51,21 +49,14 @@ def warnings_on(sample: Sample) -> list[str]:
 
 
 def check_items(source: Path, items: list[Item], columns: dict[str, ColumnRole]) -> Iterator[str]:
-    """Raises if the labels are no classes, and otherwise gives warnings."""
+    """Raises if an item has several labels, and otherwise gives warnings."""
     label = next((column for column, role in columns.items() if role == "label"), None)
     counts = Counter(item.label or "" for item in items)
-    if label and len(counts) > 2 and all(map(_NUMBER.fullmatch, counts)):
-        are_whole = all(value.lstrip("+-").isdecimal() for value in counts)
-        are_many = len(counts) > MOST_NUMBERED_CLASSES
-        finding = (
+    if label and signs_of_a_scale(counts):
+        yield (
             f"{source.name}: its `{label}` holds {len(counts):,} different numbers, such as "
-            f"{truncated_list(counts, 3)}. A measurement on a scale needs the `regression` method, "
-            "since classes have no order. If they are classes, give them names."
+            f"{truncated_list(counts, 3)}. If they are classes, give them names. {FOR_MEASUREMENTS}"
         )
-        if are_many and not are_whole:
-            raise InputError(finding)
-        if are_many or not are_whole:
-            yield finding
     if lists := [value for value in counts if re.fullmatch(r"\[.*,.*\]", value)]:
         raise InputError(f"{source.name}: {lists[0]} is several labels. Give each item one class.")
     unused = [column for column, role in columns.items() if role == "unused"]

@@ -16,6 +16,7 @@ PATH_KEYS = (
     *("file", "filename", "file_name", "image", "image_name", "tile"),
 )
 SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
+FIRST_ROW_COUNTS = "some files are listed twice, with other values. The first row of each counts."
 # In the order of their claim.
 _KEYS: dict[ColumnRole, tuple[str, ...]] = {
     "label": ("label", "class", "majority_vote_label", "labels", "class_name", "cls", "target"),
@@ -101,7 +102,7 @@ def describe_columns(roles: Mapping[str, ColumnRole]) -> str:
     if absent := [role for role in wanted if role not in by_role]:
         facts.append(f"no column gives the {listed(absent).replace(' and ', ' or ')}")
     unused = truncated_list((column for column, role in roles.items() if role == "unused"), 10)
-    return f"{'; '.join(facts)}." + f" Kept, but not used: {unused}." * bool(unused)
+    return f"{'; '.join(facts)}." + f" Also kept: {unused}." * bool(unused)
 
 
 def patient_column(columns: Iterable[str]) -> str | None:

@@ -15,7 +15,7 @@ from histopick.datasets import images
 from histopick.datasets.images import CorruptImageError
 from histopick.datasets.layouts.pannuke import read_row
 from histopick.datasets.listing import Item, Sample
-from histopick.datasets.masks import read_labels
+from histopick.datasets.masks import read_classes, read_labels
 from histopick.environment import cores
 
 THREADS = min(16, cores())
@@ -76,7 +76,10 @@ class Decoder:
             image = images.rgb(raw, lambda: self._brightest or images.brightest(raw), warnings)
             if item.mask:
                 pixels = np.asarray(image)
-                labels = read_labels(listing.root / item.mask, pixels.shape, notes, warnings)
+                mask = listing.root / item.mask, pixels.shape, notes
+                labels = (
+                    read_classes(*mask) if listing.kind == "masks" else read_labels(*mask, warnings)
+                )
             else:
                 pixels = images.as_bag(image) if listing.kind == "bags" else images.as_tile(image)
         pixels = np.ascontiguousarray(pixels.reshape(-1, *pixels.shape[-3:]))

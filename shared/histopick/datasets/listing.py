@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from histopick.arrays import Array
+from histopick.datasets.measurements import signs_of_a_scale
 from histopick.errors import InputError
 from histopick.files import entries, subfolders, walk
-from histopick.schemas.datasets import ColumnRole, DatasetKind, Index, Split
+from histopick.schemas.datasets import FOR_MEASUREMENTS, ColumnRole, DatasetKind, Index, Split
 from histopick.text import counted, truncated_list
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
@@ -57,9 +58,12 @@ class Listing:
     columns: dict[str, ColumnRole] = field(default_factory=dict)
     reader: Callable[[list[Item]], Reader] | None = None  # for these, if they are not files
     is_labelled: bool = True  # whether labels were looked for
+    may_have_class_masks: bool = False  # since its masks' form does not say that they are of nuclei
 
     def as_kind(self, kinds: Collection[DatasetKind]) -> "Listing":
-        """Labelled images can be packed as one tile each, or as bags of tiles."""
+        """Labelled images can be packed as one tile each or as bags, and masks as either kind."""
+        if self.may_have_class_masks and "masks" in kinds:
+            return replace(self, kind="masks")
         other: dict[DatasetKind, DatasetKind] = {"classes": "bags", "bags": "classes"}
         if self.kind not in kinds and other.get(self.kind) in kinds:
             return replace(self, kind=other[self.kind])
@@ -87,7 +91,13 @@ class Listing:
                 f"{self.source} holds no images. Give a folder of {', '.join(IMAGE_SUFFIXES)} "
                 "files, an archive of one, a manifest table, or Parquet or HDF5 files of images."
             )
-        return Sample(self, with_one_spelling(items), unpacked=seen - len(items))
+        listing, items = self, with_one_spelling(items)
+        if measured := without_measured_labels(self.source, items, self.columns):
+            items, columns, warning = measured
+            listing = replace(
+                self, kind="tiles", columns=columns, warnings=[*self.warnings, warning]
+            )
+        return Sample(listing, items, unpacked=seen - len(items))
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,8 @@ class Sample:
             facts.append(f"{len(classes)} classes ({truncated_list(classes, 10)})")
         if self.listing.kind == "nuclei":
             facts.append("with nuclei")
+        if self.listing.kind == "masks":
+            facts.append("with masks of classes")
         if splits := Counter(item.split for item in self.items if item.split):
             facts += [f"{splits[split]:,} {split}" for split in sorted(splits)]
         if groups := {item.group for item in self.items if item.group}:
@@ -194,6 +206,20 @@ def with_one_spelling(items: list[Item]) -> list[Item]:
         item._replace(label=labels.get(cast(str, item.label)), site=sites.get(item.site or ""))
         for item in items
     ]
+
+
+def without_measured_labels(
+    source: Path, items: list[Item], columns: dict[str, ColumnRole]
+) -> tuple[list[Item], dict[str, ColumnRole], str] | None:
+    """If the labels are surely a measurement, with that as any other column, and a warning."""
+    name = next((column for column, role in columns.items() if role == "label"), None)
+    if not name or signs_of_a_scale({item.label or "" for item in items}) < 2:
+        return None
+    items = [
+        i._replace(label=None, attributes=(*i.attributes, (name, i.label or ""))) for i in items
+    ]
+    warning = f"{source.name}: its `{name}` is on a scale, so it has no classes. {FOR_MEASUREMENTS}"
+    return items, columns | {name: "unused"}, warning
 
 
 def _encodable(name: str) -> str:

@@ -41,14 +41,7 @@ def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: 
         notes += [] if outlines else [f"{path.name} has no outlines."]
         return labels
 
-    values = _read_values(path, notes)
-    if values.shape != shape[:2]:
-        raise InputError(
-            f"{path} has the shape {values.shape}, and its image {shape[:2]}. "
-            "Save a mask of one channel, at the size at which a viewer shows the image."
-        )
-    if values.dtype.kind not in "biuf" or (values % 1 != 0).any():
-        raise InputError(f"{path} holds values that are not whole numbers, so they are no labels.")
+    values = _whole_numbers(path, shape, notes)
     labels = renumbered(values)
     _require_small_nuclei(path, labels)
     parts = (pieces := connected_parts(labels)).max()
@@ -59,7 +52,8 @@ def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: 
     ):
         raise InputError(
             f"{path} looks like a binary or class mask: {labels.max()} label(s) cover {parts} "
-            "separate areas. AJI needs a label of its own for each nucleus."
+            "separate areas. AJI needs a label of its own for each nucleus. For masks of classes, "
+            "use the `semantic` method, or `dataset add --class-masks`."
         )
     if parts > labels.max() and (count := _separate_distant_pieces(labels, pieces)):
         warnings.append(
@@ -68,6 +62,28 @@ def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: 
             f"{EXAMPLE}{count} nuclei of {path.name} did."
         )
     return labels
+
+
+def read_classes(path: Path, shape: tuple[int, ...], notes: list[str]) -> Array:
+    """Each pixel's value or colour as it is, so that a class is the same in every image."""
+    values = _whole_numbers(path, shape, notes)
+    if values.min() < 0 or values.max() >= 2**32:
+        raise InputError(
+            f"{path} holds values from {values.min()} to {values.max()}. Count its classes from 0."
+        )
+    return values.astype(np.uint32)
+
+
+def _whole_numbers(path: Path, shape: tuple[int, ...], notes: list[str]) -> Array:
+    values = _read_values(path, notes)
+    if values.shape != shape[:2]:
+        raise InputError(
+            f"{path} has the shape {values.shape}, and its image {shape[:2]}. "
+            "Save a mask of one channel, at the size at which a viewer shows the image."
+        )
+    if values.dtype.kind not in "biuf" or (values % 1 != 0).any():
+        raise InputError(f"{path} holds values that are not whole numbers, so they are no labels.")
+    return values
 
 
 def _separate_distant_pieces(labels: Array, pieces: Array) -> int:
@@ -130,7 +146,8 @@ def _read_values(path: Path, notes: list[str]) -> Array:
         raw = np.asarray(raw if len(raw.getbands()) == 1 else raw.convert("RGBA"))
     if raw.ndim == 2:
         return raw
-    colours = raw[..., :3].astype(np.int64) @ [1 << 32, 1 << 16, 1]  # one for each nucleus
+    bits = 8 if raw.dtype == np.uint8 else 16
+    colours = raw[..., :3].astype(np.int64) @ [1 << 2 * bits, 1 << bits, 1]
     return np.asarray(colours * (raw[..., 3] > 0) if raw.shape[2] == 4 else colours)
 
 

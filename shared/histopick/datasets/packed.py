@@ -31,6 +31,15 @@ class PackedDataset:
         """Decoded and in memory, so that whoever uses them waits for no disk."""
         return self.tiles(shard)[np.arange(shard.count) if rows is None else rows]
 
+    def masked_image(self, item: int) -> tuple[Array, Array]:
+        """The (H, W, 3) image and its (H, W) labels, memory-mapped."""
+        shard, row = self.places[item]
+        return self.tiles(shard)[row], self.masks(shard)[row]
+
+    @cached_property
+    def places(self) -> list[tuple[Shard, int]]:
+        return [(shard, row) for shard in self.manifest.shards for row in range(shard.count)]
+
     def masks(self, shard: Shard) -> Array:
         """(count, height, width) labels, memory-mapped."""
         with _whole():

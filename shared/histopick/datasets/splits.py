@@ -11,6 +11,8 @@ from histopick.schemas.settings import SlideSettings, SplitSettings
 from histopick.text import truncated_list
 
 GROUP_DRAWS = 200
+MOST_SITE_FOLDS = 10
+NAME_THE_SITES = "Give a table with a `site` column."
 SEED_STRIDE = 0x9E3779B1  # between repeats; large, so that neighbouring seeds share none
 
 
@@ -100,15 +102,19 @@ def repeated_splits(
     """A split for each repeat. What the dataset fixes, such as an official test set, is in all.
 
     Each has the rows `train`, `validation` and `test`, every item's class number in `labels`, and a
-    `seed` for its head. Without `validate`, no validation part is drawn.
+    `seed` for its head. Without `validate`, no validation part is drawn. With the setting
+    `unseen_sites`, there is a split for each site instead, which tests on that site alone.
 
     >>> settings = histopick.plugins.SplitSettings(repeats=2)
     >>> [len(parts.test) for parts in histopick.plugins.repeated_splits(index, settings, seed=0)]
     [4, 4]
     """
-    seeds = [(seed + number * SEED_STRIDE) % 2**32 for number in range(settings.repeats or 1)]
-    validation_share = settings.validation_share if validate else None
-    return [partition(index, each, settings.test_share, validation_share) for each in seeds]
+    indexes = _by_site(index) if settings.unseen_sites else [index] * (settings.repeats or 1)
+    shares = settings.test_share, settings.validation_share if validate else None
+    return [
+        partition(each, (seed + number * SEED_STRIDE) % 2**32, *shares)
+        for number, each in enumerate(indexes)
+    ]
 
 
 def warnings_of(splits: list[Partition]) -> list[str]:
@@ -118,6 +124,10 @@ def warnings_of(splits: list[Partition]) -> list[str]:
 def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Partition]:
     """Independent draws, in each of which every class is tested."""
     shares = settings.test_share, settings.validation_share
+    if settings.unseen_sites:
+        return [
+            partition(each, seed + n, *shares, "slide") for n, each in enumerate(_by_site(index))
+        ]
     splits = [
         replace(partition(index, seed * 100 + n, *shares, "slide"), seed=seed + n)
         for n in range(settings.splits)
@@ -129,6 +139,31 @@ def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Parti
                 "Give that class more patients."
             )
     return splits
+
+
+def _by_site(index: Index) -> list[Index]:
+    """With each site as the test split in turn or, of very many, each share of them."""
+    names = sorted({*(index.sites or ())} - {""})
+    if not index.sites or len(names) < 2:
+        raise InputError(f"unseen_sites needs two sites or more. {NAME_THE_SITES}")
+    if "" in index.sites:
+        unplaced = index.paths[index.sites.index("")]
+        raise InputError(f"unseen_sites needs every item's site, and {unplaced} has none.")
+    folds = []
+    for first in range(min(len(names), MOST_SITE_FOLDS)):
+        tested = {*names[first::MOST_SITE_FOLDS]}
+        splits = ["test" if site in tested else "train" for site in index.sites]
+        trained = {
+            label for label, s in zip(index.labels or (), splits, strict=False) if s == "train"
+        }
+        if lacking := {*(index.labels or ())} - trained:
+            raise InputError(
+                f"only {truncated_list(sorted(tested))} has {truncated_list(sorted(lacking))}, so "
+                "it "
+                "cannot be an unseen site. Each class needs two sites or more."
+            )
+        folds.append(index.model_copy(update={"splits": splits}))
+    return folds
 
 
 def _require_training_items(

@@ -15,9 +15,9 @@ from histopick.schemas.settings import (
     COMMAND_TABLES,
     PROFILES,
     Profile,
+    RepeatSettings,
     SampleSettings,
     Settings,
-    SplitSettings,
     overlaid,
 )
 
@@ -44,7 +44,7 @@ def section_of(settings: Settings, name: str) -> SampleSettings:
     """A method's, with the repeats that apply to it: its own or, if it is cheap, the config's."""
     method = method_named(name)
     section: SampleSettings = getattr(settings, method.section or name)
-    if not isinstance(section, SplitSettings):
+    if not isinstance(section, RepeatSettings):
         return section
     repeats = section.repeats or (settings.repeats if method.is_cheap else None)
     return section.model_copy(update={"repeats": None if repeats == 1 else repeats})

@@ -143,11 +143,13 @@ class Folders:
     def _sample(self, suite: Suite, name: str) -> Sample:
         """As many items as the suite will use, in whole shards so that other suites share them."""
         listing, settings = self.listings[name], resolve(suite.profile, suite.config)
-        if listing.kind == "tiles" and any(b.dataset == name for b in suite.tasks().values()):
+        try:
+            methods = [*_methods_on(suite, name, listing.kind, listing.source)]
+        except InputError:
             # An empty folder is a likelier mistake than a lack of labels.
             for remark in [*audit.notes_on(first := listing.sample(1)), *audit.warnings_on(first)]:
                 self.reporter.note_once(remark)
-        methods = [*_methods_on(suite, name, listing.kind, listing.source)]
+            raise
         methods += [
             m for m in suite.rank_metrics if name == suite.tiles and method_named(m, is_rank=True)
         ]

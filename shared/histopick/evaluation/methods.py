@@ -1,6 +1,7 @@
 """A rank metric or a benchmark, and those that are installed."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 
 from histopick.datasets.splits import repeated_splits, warnings_of
 from histopick.errors import InputError
-from histopick.schemas.datasets import DatasetKind, Index, Manifest
+from histopick.schemas.datasets import TILE_SIZE, DatasetKind, Index, Manifest
 from histopick.schemas.selections import Direction, Role
 from histopick.schemas.settings import COMMAND_TABLES, SampleSettings, Settings, SplitSettings
 from histopick.schemas.suites import Scoring
@@ -18,12 +19,20 @@ from histopick.text import truncated_list
 
 GROUP = "histopick.methods"
 CLASS_TOKENS = "class tokens"  # the one stage of work that stored features can serve
+PATCH_TOKENS = "patch tokens"
 
 Variants = Iterable[tuple[str, Any, float | None]]  # the name, settings and µm/px of each
 
 
-def _embeds_tiles(settings: SampleSettings, manifest: Manifest) -> dict[str, int]:
-    return {CLASS_TOKENS: sum(shard.count for shard in manifest.shards_for(settings.tiles))}
+def embeds_all(settings: SampleSettings, manifest: Manifest) -> dict[str, int]:
+    """The work of one pass over a method's sample."""
+    shards = manifest.shards_for(settings.tiles)
+    if manifest.kind in ("nuclei", "masks"):
+        tiles = (
+            s.count * math.prod(math.ceil(side / TILE_SIZE) for side in s.size) for s in shards
+        )
+        return {PATCH_TOKENS: sum(tiles)}
+    return {"slides" if manifest.kind == "slides" else CLASS_TOKENS: sum(s.count for s in shards)}
 
 
 def _only_itself(name: str, settings: Any, manifest: Manifest) -> Variants:
@@ -52,6 +61,9 @@ class Method:
         score: The one of the outcome's scores that votes.
         direction: Whether `higher`, `lower` or `near_one` is better.
         extras: Other scores, which are kept and have no vote.
+        votes: False for a diagnostic, which is only shown.
+        by_site: Whether it gives `score` the index's sites. The worst one's score is then kept.
+        reads_columns: Whether it reads the index's `sites` or `attributes` for anything else.
         settings: The fields of its table in a config file. A subclass of `SampleSettings`.
         section: That table's name, if it is not the method's.
         quick: The settings that differ in the `quick` profile.
@@ -70,13 +82,16 @@ class Method:
     _: KW_ONLY
     direction: Direction = "higher"
     extras: tuple[str, ...] = ()
+    votes: bool = True
+    by_site: bool = False
+    reads_columns: bool = False
     settings: type[SampleSettings] = SampleSettings
     section: str | None = None
     quick: Mapping[str, Any] = field(default_factory=dict)
     is_cheap: bool = True
     version: int = 1
     kinds: tuple[DatasetKind, ...] = ("classes",)
-    work: Callable[[Any, Manifest], dict[str, int]] = _embeds_tiles
+    work: Callable[[Any, Manifest], dict[str, int]] = embeds_all
     check: Callable[[Index, Any, int], list[str]] = _check_splits
     variants: Callable[[str, Any, Manifest], Variants] = _only_itself
 

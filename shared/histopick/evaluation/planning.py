@@ -8,13 +8,20 @@ from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import CLASS_TOKENS, installed, method_named, scoring_of
 from histopick.files import digest_of
-from histopick.schemas.datasets import DatasetKind, Manifest
+from histopick.schemas.datasets import FOR_MEASUREMENTS, DatasetKind, Manifest
 from histopick.schemas.settings import Precision, SampleSettings
 from histopick.schemas.suites import HELD_OUT, Evaluation, EvaluationSpec, Suite
+from histopick.scores.outcome import WORST_SITE
 from histopick.text import truncated_list
 
 MAGNIFICATION_TOLERANCE = math.sqrt(2)  # halfway to the next power of a microscope
-DEFAULT_METHODS = {"classes": "linear", "bags": "attention", "slides": "slide", "nuclei": "nuclei"}
+DEFAULT_METHODS = {
+    "classes": "linear",
+    "bags": "attention",
+    "slides": "slide",
+    "nuclei": "nuclei",
+    "masks": "semantic",
+}
 
 
 class Wanted(NamedTuple):
@@ -34,6 +41,9 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
         data = [shard.blobs() for shard in manifest.shards_for(wanted.settings.tiles)]
         # Rank metrics ignore labels, so the same tiles score once, labelled or not.
         labels = None if method.role == "rank" else [manifest.index, manifest.mpp]
+        has_sites, scoring = manifest.about.sites > 1, scoring_of(method)
+        scoring.extras += [WORST_SITE] * (method.by_site and has_sites)
+        uses_sites = method.by_site or getattr(wanted.settings, "unseen_sites", None)
         protocol = EvaluationSpec(
             method=wanted.method,
             version=method.version,
@@ -45,14 +55,19 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
             encoder=settings.encoder,
             model=suite.model,
             key=suite.key,
+            details=manifest.about.details
+            if method.reads_columns or (uses_sites and has_sites)
+            else None,
         )
         evaluations.append(
             Evaluation(
                 name=wanted.name,
                 dataset=wanted.dataset,
                 protocol=protocol,
-                scoring=scoring_of(method),
-                votes=wanted.silenced is None and not wanted.name.startswith(HELD_OUT),
+                scoring=scoring,
+                votes=method.votes
+                and wanted.silenced is None
+                and not wanted.name.startswith(HELD_OUT),
                 work=method.work(wanted.settings, manifest),
             )
         )
@@ -71,10 +86,11 @@ def _stored(settings: SampleSettings) -> dict[str, Any]:
 def benchmark_method(name: str, asked: str | None, kind: DatasetKind, subject: object) -> str:
     """The method that was asked for, or else the usual one for such data."""
     method = asked and method_named(asked, is_rank=False)
-    if kind not in DEFAULT_METHODS:
+    if kind not in (*DEFAULT_METHODS, *(method.kinds if method else ())):
         raise InputError(
             f"{subject} has no labels, so it cannot be a benchmark. "
-            "Give a folder for each class, a manifest with labels, or images/ beside masks/."
+            "Give a folder for each class, a manifest with labels, or images/ beside masks/. "
+            + FOR_MEASUREMENTS
         )
     if method and kind not in method.kinds:
         fitting = [n for n, m in installed().items() if m.role != "rank" and kind in m.kinds]

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field
 from histopick.arrays import npz_bytes
 from histopick.errors import DamagedError
 from histopick.files import atomic_write
+from histopick.schemas.charts import CHART_SUFFIX
 from histopick.schemas.settings import Pool
 from histopick.scores.outcome import Outcome
 from histopick.scores.samples import SAMPLES
@@ -39,6 +40,9 @@ class StoredResult(BaseModel):
 
     @classmethod
     def of(cls, outcome: Outcome, weights: str, protocol: str, pool: Pool) -> Self:
+        files = outcome.files | ({SAMPLES: npz_bytes(outcome.samples)} if outcome.samples else {})
+        for number, chart in enumerate(outcome.charts, start=1):
+            files[f"{number}{CHART_SUFFIX}"] = chart.model_dump_json().encode()
         return cls(
             weights=weights,
             protocol_digest=protocol,
@@ -49,8 +53,7 @@ class StoredResult(BaseModel):
             variant=outcome.variant,
             details=outcome.details,
             warnings=outcome.warnings,
-            files=outcome.files
-            | ({SAMPLES: npz_bytes(outcome.samples)} if outcome.samples else {}),
+            files=files,
         )
 
 

@@ -6,7 +6,8 @@ from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import method_named
 from histopick.evaluation.planning import wanted_by
-from histopick.schemas.datasets import EXAMPLE, Index, Manifest, Shard
+from histopick.evaluation.scarcity import shortages
+from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, Index, Manifest, Shard
 from histopick.schemas.settings import Settings
 from histopick.schemas.suites import HELD_OUT, Suite
 from histopick.text import truncated_list
@@ -17,10 +18,16 @@ def review(
 ) -> list[str]:
     """Refuse data that cannot serve its benchmark, and list what the scores' reader must know."""
     settings = resolve(suite.profile, suite.config)
-    warnings = []
+    warnings: list[str] = []
     for name, method_name, dataset, section, silenced in wanted_by(suite, manifests):
         method, manifest = method_named(method_name), manifests[dataset]
-        warnings += [*filter(None, [silenced]), *map(_without_names, manifest.about.warnings)]
+        warnings += filter(None, [silenced])
+        needs_classes = method.role != "rank" and "tiles" not in method.kinds
+        warnings += [
+            _without_names(warning)
+            for warning in manifest.about.warnings
+            if needs_classes or not warning.endswith(FOR_MEASUREMENTS)
+        ]
         if name.startswith(HELD_OUT):
             warnings += [
                 f"{name} has tiles of the {other} benchmark, so it is not held out."
@@ -33,9 +40,11 @@ def review(
             cut = truncated_list(f"{key} = {value}" for key, value in manifest.tiling if value)
             warnings.append(f"{name} was tiled before, with {cut}, and is used as it is.")
         if method.role != "rank":
-            found = check_data(
-                method_name, index_of(dataset), settings, f"Benchmark {name} ({dataset})"
-            )
+            index = index_of(dataset).first(section.tiles)
+            found = check_data(method_name, index, settings, f"Benchmark {name} ({dataset})")
+            found += shortages(method, manifest.kind, index)
+            if getattr(section, "unseen_sites", None) and index.splits:
+                found.append("it is split by site, so its own split is not used.")
             known = "".join(manifest.about.warnings)
             warnings += [
                 f"{name}: {_without_names(warning)}" for warning in found if warning not in known
@@ -69,7 +78,7 @@ def _without_names(warning: str) -> str:
 def check_data(method: str, index: Index, settings: Settings, subject: object) -> list[str]:
     section = section_of(settings, method)
     try:
-        return method_named(method).check(index.first(section.tiles), section, settings.seed)
+        return [*method_named(method).check(index.first(section.tiles), section, settings.seed)]
     except InputError as error:
         raise InputError(f"{subject}: {error}") from None
 

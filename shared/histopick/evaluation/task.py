@@ -1,5 +1,6 @@
 """One checkpoint on one dataset: what a method works with."""
 
+import math
 import os
 import pkgutil
 import shutil
@@ -22,6 +23,7 @@ from histopick.devices import explaining_gpu_memory
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features, Source
 from histopick.encoders.placement import best_device
+from histopick.encoders.token_grids import token_grid
 from histopick.errors import HistopickError
 from histopick.evaluation.methods import installed
 from histopick.files import atomic_write, digest_of
@@ -29,7 +31,7 @@ from histopick.prefetch import prefetched
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import EncoderSettings, Precision
 from histopick.schemas.suites import EvaluationSpec
-from histopick.scores.outcome import Outcome
+from histopick.scores.outcome import BY_SITE, WORST_SITE, Outcome
 
 EMBEDDING_VERSION = 1  # raise it when the same weights and tiles would give other features
 MOST_READERS = 8  # each holds a piece of about 75 MB
@@ -86,6 +88,11 @@ class Task:
                 f"This worker has no version {protocol.version} of the {protocol.method} method. "
                 "Install the same histopick and plug-ins everywhere, and set the run's suite again."
             )
+        if protocol.details not in (None, self.dataset.manifest.about.details):
+            raise HistopickError(
+                f"The columns of {self.dataset.name} have changed since the run's suite was set. "
+                "Evaluate the run again, to score it on the new ones."
+            )
         self.protocol = protocol
         run = (
             pkgutil.resolve_name(method.runner) if isinstance(method.runner, str) else method.runner
@@ -106,6 +113,10 @@ class Task:
             outcome.details, fallback=lambda v: np.asarray(v).tolist()
         )
         outcome.scores = {name: float(score) for name, score in outcome.scores.items()}
+        if method.by_site and (by_site := outcome.details.get(BY_SITE)):
+            worst = max if method.direction == "lower" else min
+            known = (score for score in by_site.values() if score is not None)
+            outcome.scores[WORST_SITE] = worst(known, default=math.nan)
         outcome.warnings = [*self.warnings, *outcome.warnings]
         outcome.variant = " ".join([self.model.name, outcome.variant]).strip()
         if self.model.name in {"student", "teacher"} - {protocol.branch} and not protocol.key:
@@ -119,7 +130,9 @@ class Task:
         return self.dataset.index.first(wanted)
 
     def class_tokens(self, wanted: int | None) -> Array:
-        """(n, width) for the dataset's first tiles."""
+        """(n, width) for the dataset's first tiles, or the mean of each of its first slides."""
+        if self.dataset.manifest.kind == "slides":
+            return self._slide_means[:wanted]
         shards = self.dataset.manifest.shards_for(wanted)
         if isinstance(self.model, Features):
             self.advance(sum(shard.count for shard in shards))
@@ -130,6 +143,24 @@ class Task:
             for s in shards
         ]
         return np.concatenate(self.embedded(pieces))[:wanted]
+
+    def tile_counts(self, wanted: int | None) -> Array:
+        manifest = self.dataset.manifest
+        counts = [slide.tiles for slide in manifest.slides] if manifest.kind == "slides" else None
+        return np.array(counts or [1] * manifest.count)[:wanted]
+
+    def masked_image(self, item: int) -> tuple[Array, Array]:
+        image, mask = self.dataset.masked_image(item)
+        return image, (mask > 0).astype(
+            np.uint8
+        ) if self.dataset.manifest.kind == "nuclei" else mask
+
+    def patch_tokens(self, item: int) -> tuple[Array, int]:
+        def compute() -> Array:
+            with self.turn():
+                return token_grid(self.embedder, self.masked_image(item)[0], self.advance, depths=1)
+
+        return self.scratch(f"patch tokens {item}", compute), self.embedder.encoder.stride
 
     def embedded(
         self, pieces: Sequence[Piece], embed: Callable[[Array], Array] | None = None
@@ -174,6 +205,14 @@ class Task:
     def discard_scratch(self) -> None:
         """Only once the last evaluation's score is stored, or an outage would cost its training."""
         shutil.rmtree(self._scratch_folder, ignore_errors=True)
+
+    @cached_property
+    def _slide_means(self) -> Array:
+        means = []
+        for bag in self.bags:
+            means.append(np.load(bag(), mmap_mode="r").mean(axis=0, dtype=np.float64))
+            self.advance(0)
+        return np.array(means, np.float32)
 
     @property
     def _scratch_folder(self) -> Path:

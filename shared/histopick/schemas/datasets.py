@@ -16,14 +16,16 @@ from histopick.text import printable
 TILE_SIZE = 224
 
 # Unlabelled tiles; a class per tile; a class per large image, whose tiles are one shard; images of
-# any size with a label map each; or a class per slide, whose tiles are consecutive shards.
-DatasetKind = Literal["tiles", "classes", "bags", "nuclei", "slides"]
+# any size with a map of nuclei, or of classes, each; or slides, whose tiles are consecutive shards.
+DatasetKind = Literal["tiles", "classes", "bags", "nuclei", "masks", "slides"]
 Split = Literal["train", "val", "test"]
 # uint8 of shape (count, height, width, 3); or as `histopick.datasets.jpeg` describes.
 Codec = Literal["npy", "jpeg"]
 ColumnRole = Literal["image", "label", "split", "group", "site", "unused"]
 MAX_REMARKS = 100
 EXAMPLE = " For example, "  # what follows it in a warning names patients or files
+# Ends the warnings that are beside the point for a method that needs no classes.
+FOR_MEASUREMENTS = "Measurements need the `regression` method, and outcomes `survival`."
 Remark = Annotated[str, BeforeValidator(lambda text: printable(str(text))[:5000])]
 
 
@@ -160,7 +162,7 @@ class Manifest(Request):
 
     def shards_for(self, wanted: int | None) -> list[Shard]:
         """The shards that hold the first `wanted` items, which are a random sample."""
-        if wanted is None:
+        if wanted is None or self.kind == "slides":
             return self.shards
         shards, remaining = [], self.sample_size(wanted)
         for shard in self.shards:

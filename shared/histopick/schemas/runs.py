@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from histopick.schemas.charts import CHART_SUFFIX
 from histopick.schemas.common import Digest, Epoch, FileName, Label, Named, Request, Value
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
@@ -94,6 +95,9 @@ class ResultInfo(BaseModel):
 
     def pictures(self) -> list[str]:
         return [name for name in self.artifacts if name.endswith((".png", ".jpg"))]
+
+    def charts(self) -> list[str]:
+        return [name for name in self.artifacts if name.endswith(CHART_SUFFIX)]
 
 
 class CheckpointInfo(BaseModel):

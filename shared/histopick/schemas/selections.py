@@ -98,6 +98,10 @@ class Recommendation(Choice):
     reason: str
     final_epoch: int = Field(description="The last checkpoint that has the benchmarks' scores.")
     collapse: str | None = Field(None, description="A warning, if the rank metrics show one there.")
+    conflict: str | None = Field(None, description="If accuracy and robustness peak apart.")
+    sites: dict[str, dict[str, float | None]] = Field(
+        {}, description="Its score at each site, for the benchmarks that name sites."
+    )
     versus_paper: str | None = Field(
         None, description="Why the paper's all-round pick is another, if it is."
     )
@@ -150,6 +154,9 @@ class Selection(BaseModel):
             "with this run's name."
         )
         self.warnings.append(f"{self.axis.capitalize()} {epoch}: {why} {remedy}")
+
+    def diagnostics(self) -> list[str]:
+        return [name for name in ("stain_stability", "patch_locality") if name in self.table]
 
     def held_out(self) -> list[str]:
         """The columns of the held-out tasks."""

@@ -6,7 +6,7 @@ A new setting must default to None, which protocols leave out, or it would hide 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 from pydantic.json_schema import SkipJsonSchema
 
 from histopick.schemas.common import Request
@@ -31,6 +31,7 @@ Mpp = Annotated[float, Field(ge=0.01, le=100)]
 Heads = Annotated[int, Field(ge=1, le=64)]
 Repeats = Annotated[int, Field(ge=1, le=100)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]  # off changes no protocol
 
 
 class EncoderSettings(Request):
@@ -60,12 +61,27 @@ class LidarSettings(SampleSettings):
     views: Annotated[int, Field(ge=2, le=1_000)] = 50
 
 
-class SplitSettings(SampleSettings):
+class StainSettings(SampleSettings):
+    tiles: Several = 1_000
+    spread: Share = 0.3  # each stain's amount is multiplied by up to so much more or less than 1
+
+
+class LocalitySettings(SampleSettings):
+    tiles: Count = 500
+
+
+class RepeatSettings(SampleSettings):
+    """Of a benchmark that draws something, and averages several draws."""
+
+    repeats: Repeats | None = None  # in a protocol, None is one
+
+
+class SplitSettings(RepeatSettings):
     """Of a benchmark that trains on one part of a dataset, and is tested on another."""
 
     test_share: Share = 0.2
     validation_share: Share = 0.2
-    repeats: Repeats | None = None  # splits and head seeds; in a protocol, None is one
+    unseen_sites: Switch = None  # test each site with a head that was trained on the others
 
 
 class LinearSettings(SplitSettings):
@@ -134,7 +150,7 @@ class NucleiSettings(SplitSettings):
     decoder: Literal["paper", "light"] = "paper"
     crop: Count | None = None  # the side of a centre crop
     shrink: Annotated[int, Field(ge=1, le=8)] = 1  # after the crop
-    mixed_precision: bool | None = None  # the paper's decoder in the run's precision, not float32
+    mixed_precision: Switch = None  # the paper's decoder in the run's precision, not float32
     paper: PaperDecoderSettings = PaperDecoderSettings()
     light: LightDecoderSettings = LightDecoderSettings()
 

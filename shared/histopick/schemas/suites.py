@@ -129,6 +129,7 @@ class EvaluationSpec(BaseModel):
     encoder: EncoderSettings
     model: str | None = None  # these two serve for a file that was uploaded as it is
     key: str | None = None
+    details: str | None = None  # the digest of the items' sites and other columns, if they count
 
     @property
     def digest(self) -> str:

@@ -4,6 +4,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from histopick.arrays import Array
+from histopick.schemas.charts import Chart
+
+# In `details`: the main score at each site, or None where it has none. Then the worst is a score.
+BY_SITE, WORST_SITE = "sites", "worst_site"
 
 
 @dataclass
@@ -15,6 +19,7 @@ class Outcome:
     _: KW_ONLY
     samples: dict[str, Array] = field(default_factory=dict)  # per-sample outcomes, stored as a blob
     files: dict[str, bytes] = field(default_factory=dict)  # pictures to keep, by name
+    charts: list[Chart] = field(default_factory=list)
     resampled: list[float] = field(default_factory=list)  # the main score, on resampled test sets
     repeated: list[float] = field(default_factory=list)  # and in each repeat
     main: str | None = None  # the score that those two are of

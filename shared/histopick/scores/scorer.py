@@ -9,7 +9,7 @@ import numpy as np
 
 from histopick.arrays import Array
 from histopick.scores.bootstrap import resamples
-from histopick.scores.outcome import Outcome
+from histopick.scores.outcome import BY_SITE, Outcome
 
 PerItem = Mapping[str, Array]  # labels, predictions and the like, with a row for each test item
 # Takes how often each item counts, so that one function gives a score and its resamples.
@@ -33,6 +33,7 @@ def score(
     seed: int,
     *,
     pooled: bool = False,
+    sites: Sequence[str] | None = None,
 ) -> Outcome:
     """Each metric's mean over the repeats or, if `pooled`, its value on all their predictions.
 
@@ -40,6 +41,7 @@ def score(
     resample of the test items; an item that several repeats test is drawn once for them all.
 
     `groups` are those of the dataset's index, which are resampled whole, and `seed` is the task's.
+    With the index's `sites`, the first metric is also given for each site.
 
     >>> from histopick.plugins import Predictions, mean_of, score
     >>> repeats = [Predictions(np.arange(4), {"correct": np.array([1, 1, 1, 0])})]
@@ -60,9 +62,18 @@ def score(
 
     parts, once = [np.arange(len(items))] if pooled else each_repeat, np.ones(len(items))
     main = next(iter(metrics.values()))
+    scores = {name: mean_over(parts, metric)(once) for name, metric in metrics.items()}
+    details = dict(repeats[0].details)
+    if sites:
+        at, by_site = np.array(sites)[items], {}
+        for site in sorted({*sites} - {""}):
+            own = [rows for part in parts if len(rows := part[at[part] == site])]
+            value = mean_over(own, main)(once) if own else math.nan
+            by_site[site] = value if math.isfinite(value) else None
+        details[BY_SITE] = by_site
     return Outcome(
-        scores={name: mean_over(parts, metric)(once) for name, metric in metrics.items()},
-        details=dict(repeats[0].details),
+        scores=scores,
+        details=details,
         samples={"items": items, "repeat": number, **samples},
         resampled=list(map(mean_over(parts, main), resamples(items, groups, seed))),
         main=next(iter(metrics)),

@@ -6,6 +6,7 @@ import numpy as np
 
 from histopick.arrays import Array
 from histopick.schemas.selections import Recommendation, Verdict
+from histopick.selection.explanations import conflict, diagnoses
 from histopick.selection.posterior import Posterior
 from histopick.text import listed
 
@@ -35,7 +36,11 @@ def recommend(posterior: Posterior) -> Recommendation:
         interval=(low * unit, high * unit),
         tied=posterior.tied_with(posterior.candidates[place]),
         trades={c.name: trade for c, trade in zip(posterior.benchmarks, trades, strict=True)},
-        reason=_why_final(posterior) if place == -1 else f"{_changes(posterior, place)}.",
+        reason=_why_final(posterior)
+        if place == -1
+        else " ".join([f"{_changes(posterior, place)}.", *diagnoses(posterior, place)]),
+        conflict=conflict(posterior),
+        sites={name: sites for (at, name), sites in table.sites.items() if at == epoch},
         final_epoch=int(posterior.epochs[-1]),
     )
 

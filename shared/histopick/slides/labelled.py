@@ -4,11 +4,25 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from histopick.datasets.columns import PATH_KEYS, SLIDE_KEYS, Columns, filled_cell, patient_column
+from histopick.datasets.columns import (
+    FIRST_ROW_COUNTS,
+    PATH_KEYS,
+    SLIDE_KEYS,
+    Columns,
+    filled_cell,
+    patient_column,
+)
 from histopick.datasets.coordinates import coordinate_files, read_coordinates
 from histopick.datasets.layouts import images_and_masks, monuseg, pannuke, parquet
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, TABLE_SUFFIXES, Contents
-from histopick.datasets.listing import IMAGE_SUFFIXES, Item, groups_in, spellings, with_one_spelling
+from histopick.datasets.listing import (
+    IMAGE_SUFFIXES,
+    Item,
+    groups_in,
+    spellings,
+    with_one_spelling,
+    without_measured_labels,
+)
 from histopick.datasets.slide_files import SLIDE_SUFFIXES, find_slides
 from histopick.errors import InputError
 from histopick.files import digest_of, entries, fingerprint, is_file, walk
@@ -102,8 +116,11 @@ def _from_table(table: Path, method: str | None) -> SlideSet | None:
         for line, row in records.rows
         for place in [records.place(line)]
     }
+    tidy, roles, notes = with_one_spelling([*items.values()]), columns.roles, [*records.warnings]
+    if measured := without_measured_labels(table, tidy, roles):
+        tidy, roles, _ = measured
     slides, missing = dict[str, LabelledSlide](), []
-    for place, item in zip(items, with_one_spelling([*items.values()]), strict=True):
+    for place, item in zip(items, tidy, strict=True):
         if (found := finder.find(item.path, place)) is None:
             missing.append(item.path)
             continue
@@ -113,18 +130,19 @@ def _from_table(table: Path, method: str | None) -> SlideSet | None:
                 f"{place}: {item.path} is listed above with another label, split or patient. "
                 "Keep one of the rows."
             )
+        if slides[found[0]] != slide:
+            notes.append(f"{table.name}: {FIRST_ROW_COUNTS}")
     if missing or not slides:
         raise InputError(
             f"{table}: no slide file for {truncated_list(missing, 10) or 'it'} below "
             f"{table.parent}. Give each one's path, or remove its row."
         )
-    notes = [*records.warnings]
     if unlisted := [name for name in finder.slides if name not in slides]:
         notes.append(
             f"{table} does not list {truncated_list(unlisted, 10)}, so these are not used."
         )
     slides = _with_coordinates(dict(sorted(slides.items())), table.parent, notes)
-    return SlideSet(table, slides, notes, columns.roles)
+    return SlideSet(table, slides, [*dict.fromkeys(notes)], roles)
 
 
 def _columns_of(records: Records, slide: str) -> Columns:
@@ -134,10 +152,7 @@ def _columns_of(records: Records, slide: str) -> Columns:
     if (columns := Columns.among(records.columns, given))["label"]:
         return columns
     if len(left := [c for c in others if c not in (given["group"], columns["split"])]) != 1:
-        raise InputError(
-            f"{records.source} has no label column, among {truncated_list(records.columns, 10)}. "
-            "Name one so."
-        )
+        return columns
     return Columns.among(records.columns, given | {"label": left[0]})
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
@@ -23,6 +24,7 @@ SCORES: dict[str, tuple[Role, tuple[str, ...]]] = {
     "cindex": ("other", ("cindex", "concordance")),
     "kappa": ("other", ("kappa", "cohenkappa", "qwk")),
     "miou": ("other", ("miou", "iou", "meaniou")),
+    "ri": ("other", ("ri",)),  # the robustness index
     "error": ("other", ("mse", "rmse", "mae")),
 }
 _SCORE_WORDS = {word for _, spellings in SCORES.values() for word in spellings}
@@ -120,6 +122,14 @@ def direction(name: str, role: Role) -> Direction:
     measures = [word for word in parts if word in _SCORE_WORDS | _LOWER_IS_BETTER]
     is_lower = measures and measures[-1] in _LOWER_IS_BETTER and "neg" not in parts
     return "lower" if is_lower else "higher"
+
+
+def rivals(roles: Mapping[str, Role]) -> tuple[list[str], list[str]]:
+    """The columns that vote as accuracy, and those that vote as robustness."""
+    accuracy = [name for name, role in roles.items() if role == "classification"]
+    return accuracy, [
+        n for n, role in roles.items() if role == "other" and meaning(n).measure == "ri"
+    ]
 
 
 def is_a_share(name: str) -> bool:

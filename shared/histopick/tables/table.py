@@ -53,6 +53,8 @@ class MetricTable:
     weights: dict[int, str] = field(default_factory=dict)
     # Why an (epoch, column) has no value, where that is known.
     gaps: dict[tuple[int, str], str] = field(default_factory=dict)
+    # The score at each site, for an (epoch, column) whose dataset names sites.
+    sites: dict[tuple[int, str], dict[str, float | None]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     branch: str | None = None  # whose scores were computed
     is_numbered: bool = True  # if not, `epochs` were made up from the files

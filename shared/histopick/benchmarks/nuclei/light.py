@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from histopick.arrays import Array
 from histopick.benchmarks.nuclei import instances
 from histopick.benchmarks.nuclei.losses import depth_loss
-from histopick.benchmarks.nuclei.samples import Samples, padded, window_side
+from histopick.benchmarks.nuclei.samples import Samples
 from histopick.benchmarks.nuclei.targets import depth_target
 from histopick.benchmarks.nuclei.training import Training
 from histopick.datasets.splits import Partition
+from histopick.encoders.token_grids import padded, token_grid
 from histopick.evaluation.task import Task
-from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import LightDecoderSettings
 
 CROP_TOKENS = 12
@@ -115,19 +115,9 @@ class LightSegmenter:
         return self._tokens(self.samples[item][0])
 
     def _tokens(self, image: Array) -> Array:
-        """(rows, columns, D) float16, from tiles that do not overlap."""
-        zoom, patch, embedder = self.settings.zoom, self.samples.patch, self.task.embedder
+        zoom = self.settings.zoom
         large = cv2.resize(image, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
-        height, width = (window_side(length, TILE_SIZE, patch) for length in large.shape[:2])
-        down, across = math.ceil(large.shape[0] / height), math.ceil(large.shape[1] / width)
-        tiles = padded(large, down * height, across * width).reshape(down, height, across, width, 3)
-
-        def encode(batch: Tensor) -> Tensor:
-            return torch.cat(embedder.encoder.token_maps(batch, normed=True), dim=-1)
-
-        strips = [embedder.run(encode, strip.swapaxes(0, 1), self.task.advance) for strip in tiles]
-        grid = np.concatenate([np.hstack([*strip], dtype=np.float16) for strip in strips])
-        return grid[: math.ceil(large.shape[0] / patch), : math.ceil(large.shape[1] / patch)]
+        return token_grid(self.task.embedder, large, self.task.advance)
 
     def _targets(self, item: int, grid: tuple[int, ...]) -> Array:
         """Foreground and depth, averaged over each cell of the output, as float16."""

@@ -14,11 +14,12 @@ from histopick.benchmarks.nuclei import instances, tiling
 from histopick.benchmarks.nuclei.cellvit import CellViTDecoder
 from histopick.benchmarks.nuclei.losses import offset_loss
 from histopick.benchmarks.nuclei.planning import PAPER_TILE_WORK
-from histopick.benchmarks.nuclei.samples import Samples, padded, window_side
+from histopick.benchmarks.nuclei.samples import Samples
 from histopick.benchmarks.nuclei.targets import offset_targets
 from histopick.benchmarks.nuclei.training import Training
 from histopick.datasets.splits import Partition
 from histopick.encoders.placement import autocast
+from histopick.encoders.token_grids import padded, window_side
 from histopick.evaluation.task import Task
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import PaperDecoderSettings, Precision

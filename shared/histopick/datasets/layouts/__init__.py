@@ -24,6 +24,7 @@ from histopick.datasets.slide_files import SLIDE_SUFFIXES
 from histopick.datasets.split_names import split_in
 from histopick.errors import InputError
 from histopick.files import entries, walk
+from histopick.schemas.datasets import FOR_MEASUREMENTS
 from histopick.text import truncated_list
 
 FEW_IMAGES = 5  # beside a container, they are its README's
@@ -55,7 +56,7 @@ def read_dataset(path: Path, *, labelled: bool = True) -> Listing:
         (listing.warnings if has_columns else listing.notes).append(
             f"{path.name} is taken as unlabelled. "
             + (
-                "If a column holds its classes, name it `label`."
+                f"If a column holds its classes, name it `label`. {FOR_MEASUREMENTS}"
                 if has_columns
                 else "Any labels that it has are not in a form that is read; see docs/datasets.md."
             )

@@ -12,6 +12,7 @@ from histopick.schemas.datasets import Split
 
 # JPEG would blur the labels.
 MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".npz", ".mat", ".xml")
+OF_NUCLEI = (".mat", ".xml")
 CELLVIT_FOLDS = ["fold0", "fold1", "fold2"]
 
 
@@ -29,4 +30,5 @@ def read(source: Path) -> Listing | None:
     if [part.name for part in parts] == CELLVIT_FOLDS and child(top, "dataset_config.yaml"):
         notes.append(f"{top} is taken as PanNuke, as CellViT prepares it.")
         return Listing(source, source, "nuclei", items, PANNUKE_MPP, notes, layout="pannuke")
-    return Listing(source, source, "nuclei", items, None, notes)
+    are_plain = not any(str(item.mask).lower().endswith(OF_NUCLEI) for item in items)
+    return Listing(source, source, "nuclei", items, None, notes, may_have_class_masks=are_plain)

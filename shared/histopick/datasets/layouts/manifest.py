@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from histopick.datasets.columns import PATH_KEYS, Columns, filled_cell
+from histopick.datasets.columns import FIRST_ROW_COUNTS, PATH_KEYS, Columns, filled_cell
 from histopick.datasets.listing import Item, Listing, child, unwrapped
 from histopick.errors import InputError
 from histopick.files import is_file
@@ -28,7 +28,7 @@ def read_table(table: Path, source: Path, *, labelled: bool = True) -> Listing:
     # Bare file names may refer to `images/` beside the table, as MHIST's do.
     images = child(table.parent, "images")
 
-    items: dict[str, Item] = {}
+    items, warnings = dict[str, Item](), list[str]()
     for line, row in records.rows:
         path = Path(filled_cell(row, paths, place := records.place(line)).replace("\\", "/"))
         if not is_file(table.parent / path):
@@ -44,8 +44,20 @@ def read_table(table: Path, source: Path, *, labelled: bool = True) -> Listing:
                 f"{place}: {item.path} is listed above with another label, split "
                 "or group. Keep one of the rows."
             )
+        if (
+            items[item.path] != item
+            and (warning := f"{table.name}: {FIRST_ROW_COUNTS}") not in warnings
+        ):
+            warnings.append(warning)
     kind: DatasetKind = "classes" if columns["label"] else "tiles"
     roles = columns.roles if labelled else {}
     return Listing(
-        source, table.parent, kind, [*items.values()], None, records.warnings, columns=roles
+        source,
+        table.parent,
+        kind,
+        [*items.values()],
+        None,
+        records.warnings,
+        warnings,
+        columns=roles,
     )
