@@ -47,6 +47,7 @@ def _start_through(server):
         words = [word for word in words if word != "-P"]
         given = dict(os.fsdecode(pair).split("=", 1) for pair in pairs) if pairs else {**os.environ}
         is_ours = words[:3] in ([sys.executable, "-m", module] for module in MODULES)
+        is_ours &= "--only" not in words  # such a service must show that it needs no torch
         if not (is_ours and [given.get(name) for name in READ_AT_THE_START] == fixed):
             return _fork_exec(*call)
         streams = [n if fd == -1 else fd for n, fd in enumerate((pipes[0], pipes[3], pipes[5]))]

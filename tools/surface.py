@@ -110,9 +110,10 @@ def public_objects(name: str = "histopick", thing: object = histopick) -> Iterat
         for member, value in vars(thing).items():
             is_made_by_users = member == "__init__" and thing not in MADE_BY_HISTOPICK
             is_a_field = member in getattr(thing, "__dataclass_fields__", ())
+            is_a_hook = member.startswith("on_")  # a trainer's, and not ours to promise
             if (
                 inspect.isfunction(value)
-                and not is_a_field
+                and not (is_a_field or is_a_hook)
                 and (is_made_by_users or not member.startswith("_"))
             ):
                 yield f"{name}.{member}", value

@@ -39,6 +39,7 @@ app = typer.Typer(
 app.command()(evaluate.evaluate)
 app.command()(select.select)
 app.command()(compare.compare)
+app.command()(select.plot)
 app.command()(embed.embed)
 app.command()(inspect.inspect)
 app.command()(report.report)

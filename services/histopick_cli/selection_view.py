@@ -7,10 +7,14 @@ from typing import NoReturn
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
 from histopick.text import counted, truncated_list
-from histopick.wording import grounds, number, ranges, signed
+from histopick.wording import grounds, headline, number, on_averages, ranges, signed, standings
 from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
 
 MAX_ROWS = 60
+ACROSS_RUNS = (
+    "Each run stands with its own recommended checkpoint. Its scores are as measured. The "
+    "differences are in mean score, from smoothed curves, with paired intervals of 90% or more."
+)
 
 
 def show(selection: Selection, as_json: bool) -> NoReturn:
@@ -20,6 +24,18 @@ def show(selection: Selection, as_json: bool) -> NoReturn:
 
 
 def print_selection(selection: Selection) -> None:
+    if selection.runs and (best := selection.recommended):
+        print_table(*standings(selection))
+        say(f"\n{ACROSS_RUNS}")
+        _print_caveats(selection.model_copy(update={"excluded": []}))  # from the paper's picks
+        _print_use(selection, best)
+    else:
+        _print_run(selection)
+    if selection.provisional:
+        say("\nProvisional: jobs that could move a pick are still due.", "bold yellow")
+
+
+def _print_run(selection: Selection) -> None:
     voting = [name for name, role in selection.columns.items() if role != "ignored"]
     _print_scores(selection, voting)
     _print_columns(selection)
@@ -31,9 +47,11 @@ def print_selection(selection: Selection) -> None:
     elif picks:
         say(f"\nEvery pick is {selection.axis} {selection.table['epoch'][0]}, the only checkpoint.")
     if selection.recommended:
-        _print_recommendation(selection, selection.recommended)
-    if selection.provisional:
-        say("\nProvisional: jobs that could move a pick are still due.", "bold yellow")
+        if len(selection.table["epoch"]) > 1:
+            say(f"\n{' '.join(selection.notes)}")
+            verdict = "Stop training" if selection.advice.stop else "No advice to stop training"
+            say(f"{verdict}: {selection.advice.reason}.")
+        _print_use(selection, selection.recommended)
 
 
 def _print_scores(selection: Selection, voting: list[str]) -> None:
@@ -132,16 +150,11 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
             say(f"There is no {name} pick, since there is no {name} benchmark.")
 
 
-def _print_recommendation(selection: Selection, recommended: Recommendation) -> None:
-    if len(selection.table["epoch"]) > 1:
-        say(f"\n{' '.join(selection.notes)}")
-        verdict = "Stop training" if selection.advice.stop else "No advice to stop training"
-        say(f"{verdict}: {selection.advice.reason}.")
-    file = f" ({recommended.file})" if recommended.file else ""
-    say(f"\nUse {selection.axis} {recommended.epoch}{file}.", "bold green")
+def _print_use(selection: Selection, recommended: Recommendation) -> None:
+    say(f"\n{headline(selection, recommended)}.", "bold green")
     for sentence in grounds(selection, recommended):
         say(sentence)
-    if recommended.verdict != "keep_final":
+    if recommended.verdict != "keep_final" and not selection.runs:
         trades = (f"{name} {signed(gain)}" for name, gain in recommended.trades.items())
         say(f"Expected gains: {', '.join(trades)}.")
         epochs = selection.table["epoch"]
@@ -153,6 +166,8 @@ def _print_recommendation(selection: Selection, recommended: Recommendation) -> 
         ]
         if held_out:
             say(f"Measured change on tasks that had no vote: {', '.join(held_out)}.")
+    for sentence in on_averages(selection):
+        say(sentence)
     if recommended.weights and not (recommended.file or recommended.is_lost):
         words = ["histopick", "export", str(selection.run), "--pick", "recommended", "-o", "DIR"]
         say(f"To get its weights: {shlex.join(words)}")

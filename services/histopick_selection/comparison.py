@@ -1,48 +1,43 @@
 """The paper's results table."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from sqlalchemy.orm import Session
 
 from histopick.files import digest_of
-from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Estimate
-from histopick.schemas.selections import BENCHMARK_ROLES
+from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison
+from histopick.schemas.selections import BENCHMARK_ROLES, Estimate
 from histopick.schemas.suites import HELD_OUT
+from histopick.selection.ranking import rank
 from histopick.selection.selecting import make_selection
 from histopick.tables.table import Column, MetricTable
 from histopick.text import truncated_list
-from histopick_store.access import Scope
 from histopick_store.models import Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import computed_names, run_table
-
-# These parts of a protocol describe the model, and not what it is measured with.
-OF_THE_MODEL = ("branch", "encoder", "model", "key")
 
 
 class _Column(NamedTuple):
     name: str
     in_table: Column
-    measurement_spec: dict[str, Any] | None  # None for what the user reported
+
+    @property
+    def measurement_spec(self) -> Mapping[str, Any] | None:
+        """None for what the user reported."""
+        return self.in_table.protocol
 
     @property
     def protocol(self) -> str | None:
         return digest_of(self.measurement_spec)[:8] if self.measurement_spec else None
 
 
-def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
-    warnings = [
-        f"{r.name} is provisional: scores are due." for r in runs if is_provisional(scope.db, r)
-    ]
-    if len({run.suite["branch"] for run in runs if run.suite}) > 1:
-        teachers = [run.name for run in runs if run.suite and run.suite["branch"] == "teacher"]
-        warnings.append(
-            f"For {truncated_list(teachers, 100)} the teacher was scored, "
-            "and elsewhere the student."
-        )
-    tables = {run: run_table(scope.db, run, resampled=True) for run in runs}
+def compare(db: Session, named: Mapping[str, Run], *, from_first: bool) -> Comparison:
+    runs = named.values()
+    warnings = [f"{r.name} is provisional: scores are due." for r in runs if is_provisional(db, r)]
+    tables = {run: run_table(db, run, resampled=True) for run in runs}
     columns = {run: list(_columns(run, table)) for run, table in tables.items()}
     kinds: dict[str, dict[str | None, _Column]] = defaultdict(dict)
     for column in (column for own in columns.values() for column in own):
@@ -53,12 +48,11 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
         return column.name if is_plain else f"{column.name} ({column.protocol or 'reported'})"
 
     rows = []
-    for run, table in tables.items():
-        for pick, epoch in _epochs(table):
+    for name, run in named.items():
+        for pick, epoch in _epochs(table := tables[run]):
             row = table.epochs.index(epoch)
             cells = {heading(c): _estimate(c.in_table, row) for c in columns[run]}
             scores = {name: estimate for name, estimate in cells.items() if estimate}
-            name = run.name if run.team_id == scope.team_id else f"{run.team.name}/{run.name}"
             rows.append(ComparedRow(run=name, pick=pick, epoch=epoch, axis=run.axis, scores=scores))
     ordered = sorted(kinds, key=lambda name: name.startswith(HELD_OUT))
     if reported := [
@@ -68,7 +62,13 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
             f"{truncated_list(reported)}: not measured by histopick, "
             "so perhaps not alike in every run."
         )
+    leading = {row.run: row for row in reversed(rows)}  # its recommendation, if it has one
+    ranking = rank({name: tables[run] for name, run in named.items()}, from_first=from_first)
+    for name, difference in ranking.differences.items():
+        leading[name].difference = difference
     return Comparison(
+        runs=[leading[name] for name in {**ranking.differences, **named} if name in leading],
+        verdict=ranking.verdict,
         columns=[
             ComparedColumn(
                 name=heading(c),
@@ -81,24 +81,23 @@ def compare(scope: Scope, runs: Sequence[Run]) -> Comparison:
         ],
         rows=rows,
         warnings=warnings
-        + [w for name in ordered for w in _warnings(name, [*kinds[name].values()])],
+        + [w for name in ordered for w in _warnings(name, [*kinds[name].values()])]
+        + ranking.warnings,
     )
 
 
 def _columns(run: Run, table: MetricTable) -> Iterator[_Column]:
     for evaluation in run.evaluations:
         if (scoring := evaluation.scoring).role != "rank":
-            spec = evaluation.protocol.spec
             yield _Column(
                 f"{evaluation.name}_{scoring.score}",
                 table.columns[evaluation.metric_names[scoring.score]],
-                {key: value for key, value in spec.items() if key not in OF_THE_MODEL},
             )
     computed = computed_names(run)
     for name, role in table.roles().items():
         is_score = role in BENCHMARK_ROLES or name.startswith(HELD_OUT)
         if is_score and name not in computed:
-            yield _Column(name, table.columns[name], None)
+            yield _Column(name, table.columns[name])
 
 
 def _epochs(table: MetricTable) -> list[tuple[str, int]]:
@@ -121,7 +120,8 @@ def _estimate(column: Column, row: int) -> Estimate | None:
 def _warnings(name: str, kinds: list[_Column]) -> Iterator[str]:
     known = [kind.measurement_spec for kind in kinds if kind.measurement_spec]
     if len(known) > 1:
-        differing = [key for key in known[0] if any(other[key] != known[0][key] for other in known)]
+        keys = dict.fromkeys(key for spec in known for key in spec)
+        differing = [k for k in keys if any(spec.get(k) != known[0].get(k) for spec in known)]
         yield (
             f"{name} has a column for each protocol, "
             f"since they differ in {truncated_list(differing)}."

@@ -12,8 +12,9 @@ from histopick.schemas.selections import Selection, SelectionRequest
 from histopick.selection.selecting import required
 from histopick_selection.comparison import compare
 from histopick_store import models
+from histopick_store.access import Scope
 from histopick_store.models import Run
-from histopick_store.selections import selection_of
+from histopick_store.selections import selection_among
 from histopick_store.web.routing import Authenticated, RowId, closed_router, needs
 
 router = closed_router("selections")
@@ -21,13 +22,18 @@ router = closed_router("selections")
 
 @router.post("/selections", status_code=201, openapi_extra=needs("reader"))
 def create_selection(caller: Authenticated, body: SelectionRequest) -> Selection:
-    """Pick from the scores so far. While jobs are due, picks are provisional and may be null."""
+    """Pick from the scores so far. While jobs are due, picks are provisional and may be null.
+
+    A choice among several runs is not stored, since not everyone who sees one may see them all.
+    """
     with caller.transaction() as scope:
-        run = scope.get(Run, body.run)
-        selection = selection_of(scope.db, run, body, smooth=body.smooth)
+        run, *_ = (runs := _named(scope, [body.run, *body.others])).values()
+        selection = selection_among(scope.db, runs, body, smooth=body.smooth)
         if not (selection.provisional or body.allow_empty):
             required(selection)
-        if not (body.store and caller.has_role("writer") and run.team_id == caller.team_id):
+        if body.others or not (
+            body.store and caller.has_role("writer") and run.team_id == caller.team_id
+        ):
             return selection  # whoever may only read gets an answer, and leaves no trace
         stored = models.Selection(run_id=run.id, document=selection.model_dump(mode="json"))
         scope.db.add(stored)
@@ -37,11 +43,13 @@ def create_selection(caller: Authenticated, body: SelectionRequest) -> Selection
 
 @router.get("/comparison")
 def get_comparison(
-    caller: Authenticated, run: Annotated[list[Id], Query(min_length=1, max_length=100)]
+    caller: Authenticated,
+    run: Annotated[list[Id], Query(min_length=1, max_length=100)],
+    from_first: Annotated[bool, Query(description="Differences are from the first run.")] = False,
 ) -> Comparison:
     """Each run's recommendation, picks and final checkpoint, on benchmarks and held-out tasks."""
     with caller.transaction() as scope:
-        return compare(scope, [scope.get(Run, run_id) for run_id in dict.fromkeys(run)])
+        return compare(scope.db, _named(scope, run), from_first=from_first)
 
 
 @router.get("/selections/{selection_id}")
@@ -53,3 +61,8 @@ def get_selection(caller: Authenticated, selection_id: RowId) -> Selection:
     if stored is None:
         raise NotFoundError(f"Selection {selection_id} does not exist.")
     return Selection.model_validate(stored.document | {"id": stored.id})
+
+
+def _named(scope: Scope, ids: list[int]) -> dict[str, Run]:
+    runs = [scope.get(Run, run_id) for run_id in ids]
+    return {r.name if r.team_id == scope.team_id else f"{r.team.name}/{r.name}": r for r in runs}

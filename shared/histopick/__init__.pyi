@@ -1,4 +1,5 @@
 from . import encoders as encoders
+from . import integrations as integrations
 from . import miso as miso
 from . import plugins as plugins
 from . import rank as rank

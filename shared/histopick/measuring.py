@@ -111,7 +111,8 @@ def measure(
             raise InputError(f"{data} holds slides, which workers tile. Use `evaluate`.")
         return folders.add(path, method, labelled)
 
-    file = None if isinstance(model, nn.Module) else find_one_checkpoint(model)
+    how = options.reading_options(None)
+    file = None if isinstance(model, nn.Module) else find_one_checkpoint(model, options=how)
     if file and is_features(file.path.name):
         options = options.for_features(None, folders.reporter)
     suite = options.laid_over(None, name_of)
@@ -126,7 +127,7 @@ def measure(
                 folders.reporter.note(ASSUMED_PIXELS.format(whose))
             device = WrappedEncoder(model).like.device
         elif file:
-            how, overrides = suite.reading_options(), suite.settings().encoder
+            overrides = suite.settings().encoder
             source = open_branch(file, suite.branch, how, folders.reporter, overrides)
             device = best_device(pool)
         suite, precision = suite.settled(pool if device.type == "cuda" else "cpu")

@@ -1,14 +1,17 @@
 """A selection as Python shows it: at a prompt, in a notebook and as a DataFrame."""
 
+import os
 from typing import TYPE_CHECKING, Self
 
 from rich.cells import cell_len
 
 from histopick.schemas import selections
-from histopick.wording import grounds, number
+from histopick.wording import grounds, headline, number, on_averages, standings
 
 if TYPE_CHECKING:
     import pandas
+
+    from histopick.charts.plot import Plot
 
 
 class Selection(selections.Selection):
@@ -24,6 +27,15 @@ class Selection(selections.Selection):
         return pandas.DataFrame(
             {name: self.table[name] for name in self.columns}, index, dtype=float
         )
+
+    def plot(self, output: str | os.PathLike[str] | None = None) -> "Plot":
+        """The scores of its run or runs, with error bands. `output` is a PDF, SVG or PNG file."""
+        from histopick.charts.plot import Plot  # the renderer is slow to import
+
+        plot = Plot.of(self)
+        if output is not None:
+            plot.save(output)
+        return plot
 
     def __repr__(self) -> str:
         rows = self._summary()
@@ -47,6 +59,7 @@ class Selection(selections.Selection):
         from histopick.pages import data_url, render
 
         spec = selection_figures(self).get("metrics") if self.table["epoch"] else None
+        spec = self.plot().spec if self.runs else spec
         chart = spec and data_url(rendered(spec, "svg"), MEDIA_TYPES["svg"])
         parts = {"headline": self._headline(), "rows": self._summary(), "warnings": self._caveats()}
         return render("notebook.html", chart=chart, axis=self.axis, **parts)
@@ -54,11 +67,14 @@ class Selection(selections.Selection):
     def _headline(self) -> list[str]:
         if not (best := self.recommended):
             return ["No checkpoint has a benchmark score yet."]
-        file, due = f" ({best.file})" if best.file else "", ", for now" if self.provisional else ""
-        return [f"Use {self.axis} {best.epoch}{file}{due}.", *grounds(self, best)]
+        due = ", for now" if self.provisional else ""
+        return [f"{headline(self, best)}{due}.", *grounds(self, best), *on_averages(self)]
 
     def _summary(self) -> list[list[str]]:
         """A column for each choice and for the final checkpoint, and a row for each metric."""
+        if self.runs:
+            header, rows = standings(self)
+            return [header, *rows]
         chosen: dict[str, int] = {name: choice.epoch for name, choice in self.choices().items()}
         chosen |= {"final": self.recommended.final_epoch} if self.recommended else {}
         places = [self.table["epoch"].index(epoch) for epoch in chosen.values()]

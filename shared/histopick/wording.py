@@ -1,12 +1,20 @@
 """Figures as people read them, in a terminal or on a page."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import groupby
 
-from histopick.schemas.selections import Recommendation, Selection
+from histopick.schemas.selections import Estimate, Recommendation, Selection
 from histopick.text import truncated_list
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "#$%&_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"[": "{[}", "*": "{*}"}  # which the end of a row would take for its own
+    | {"α": r"$\alpha$", "λ": r"$\lambda$", "τ": r"$\tau$", "μ": r"$\mu$", "β": r"$\beta$"}
+)
 
 
 def number(value: float | None) -> str:
@@ -39,6 +47,21 @@ def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -
     return "".join(f"| {' | '.join(map(markdown, line))} |\n" for line in lines)
 
 
+def latex(text: object) -> str:
+    """On one line, and with nothing that LaTeX would act on."""
+    return " ".join(str(text).split()).translate(_LATEX)
+
+
+def latex_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """It needs no package."""
+    top, *body = (
+        " & ".join(re.sub(r"(?<![\w-])-(?=\d+\.\d)", "$-$", latex(cell)) for cell in line) + r" \\"
+        for line in (header, *rows)
+    )
+    start = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+    return "\n".join([start, r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+
+
 def pick_title(name: str) -> str:
     return name.replace("_", "-").capitalize()
 
@@ -47,8 +70,52 @@ def signed(gain: float) -> str:
     return f"{gain:+.4f}" if abs(gain) >= 5e-5 or not gain else f"{gain:+.1e}"
 
 
+def headline(selection: Selection, recommended: Recommendation) -> str:
+    run = f" of {recommended.run}" if recommended.run else ""
+    file = f" ({recommended.file})" if recommended.file else ""
+    return f"Use {selection.axis} {recommended.epoch}{run}{file}"
+
+
+def among_runs(selection: Selection, recommended: Recommendation) -> str:
+    rival, (low, high) = selection.runs[1].run, recommended.interval
+    lead = (
+        f"{signed(recommended.gain)} in mean score, with a paired interval of {signed(low)} to "
+        f"{signed(high)}."
+    )
+    if recommended.verdict == "clear":
+        best = f"It is clearly the best of {len(selection.runs)} runs."
+        return f"{best} Over {rival}: {lead} {recommended.reason}"
+    tie = f"There is no clear winner: {recommended.reason}"
+    return f"{tie} The expected lead over {rival} is {lead}"
+
+
+def estimate(of: Estimate | None, form: str = ".3f") -> str:
+    if of is None:
+        return "-"
+    return f"{of.value:{form}}" + (
+        "" if of.low is None else f" [{of.low:{form}}, {of.high:{form}}]"
+    )
+
+
+def on_averages(selection: Selection) -> Iterator[str]:
+    places = {"last": "the last", "around": "around the recommended one"}
+    for average in selection.averages:
+        which = f"{len(average.epochs)} checkpoints, {' and '.join(places[p] for p in average.of)}"
+        if (gain := average.gain) is None or gain.low is None or gain.high is None:
+            yield f"{average.source} ({which}) could not be compared with it."
+            continue
+        how = "better" if gain.low > 0 else "worse" if gain.high < 0 else "not clearly different"
+        yield (
+            f"The average {average.source} ({which}) is {how}: {signed(gain.value)} in mean score, "
+            f"with a paired 95% interval of {signed(gain.low)} to {signed(gain.high)}."
+        )
+
+
 def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
     """How much a recommendation gains, how surely, why, and what ties with it."""
+    if selection.runs and recommended is selection.recommended:
+        within, *rest = grounds(selection, selection.runs[0])
+        return [among_runs(selection, recommended), f"Within that run: {within}", *rest]
     axis, (low, high) = selection.axis, recommended.interval
     gain = (
         f"over {axis} {recommended.final_epoch}: {signed(recommended.gain)} in mean score, "
@@ -78,3 +145,19 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         sentences += [f"{name} has no score at {truncated_list(unscored)}."] * bool(unscored)
     remarks = recommended.conflict, recommended.collapse, recommended.versus_paper
     return [*sentences, *filter(None, remarks)]
+
+
+def standings(selection: Selection) -> tuple[list[str], list[list[str]]]:
+    """The header, and a row for each of several runs with its recommendation's measured scores."""
+    names = [name for name in selection.runs[0].table if selection.columns.get(name) != "rank"][1:]
+    axes = " or ".join(sorted({standing.axis for standing in selection.runs}))
+    rows: list[list[str]] = []
+    for standing in selection.runs:
+        row, (low, high) = (
+            standing.table["epoch"].index(standing.epoch),
+            standing.difference_interval,
+        )
+        behind = f"{signed(standing.difference)} [{signed(low)}, {signed(high)}]" if rows else "-"
+        scores = (number(standing.table[name][row]) for name in names)
+        rows.append([str(standing.run), str(standing.epoch), *scores, behind])
+    return ["run", axes, *names, "from the best"], rows

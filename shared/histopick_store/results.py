@@ -14,7 +14,7 @@ from histopick.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import TableOptions
-from histopick.schemas.suites import Suite
+from histopick.schemas.suites import EvaluationSpec, Suite
 from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick.tables import names
 from histopick.tables.columns import make_columns, with_options
@@ -89,9 +89,13 @@ def run_table(
 
     table.stated = with_options(table.stated, options, values) if options else table.stated
     table.columns = make_columns(values, table.stated)
+    protocols = {
+        e.metric_names[e.scoring.score]: e.protocol.spec for e in run.evaluations if resampled
+    }
     for name, found in results.items() if resampled else ():
         table.columns[name] = replace(
             table.columns[name],
+            protocol=EvaluationSpec.model_validate(protocols[name]).measurement(),
             resampled=_stacked([result.resampled if result else [] for result in found]),
             repeated=_stacked([result.repeated if result else [] for result in found]),
         )

@@ -1,6 +1,6 @@
 """A run's selection and advice, as of now."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -8,6 +8,8 @@ from sqlalchemy.orm import Session
 from histopick.schemas.selections import Advice, Selection, TableOptions
 from histopick.selection.advice import WHILE_PROVISIONAL
 from histopick.selection.selecting import make_selection
+from histopick.selection.verdict import choose
+from histopick.text import truncated_list
 from histopick_store.models import Checkpoint, Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table
@@ -24,6 +26,23 @@ def selection_of(
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
     _vet_files(db, run, selection)
     selection.warnings += _caveats(run, selection)
+    return selection
+
+
+def selection_among(
+    db: Session,
+    runs: Mapping[str, Run],
+    options: TableOptions | None = None,
+    *,
+    smooth: bool = False,
+) -> Selection:
+    if len(runs) == 1:
+        return selection_of(db, next(iter(runs.values())), options, smooth=smooth)
+    due = [name for name, run in runs.items() if is_provisional(db, run)]
+    tables = {name: run_table(db, run, options, resampled=True) for name, run in runs.items()}
+    selection = choose(tables, lambda name: selection_of(db, runs[name], options, smooth=smooth))
+    selection.provisional |= bool(due)
+    selection.warnings += [f"Scores are still due in {truncated_list(due)}."] * bool(due)
     return selection
 
 

@@ -89,6 +89,7 @@ def test_a_comparison_keeps_protocols_apart(lab, run):
     assert [list(mixed["rows"][n]["scores"]) for n in (0, -1)] == [
         [c["name"]] for c in mixed["columns"]
     ]
+    assert (mixed["verdict"], "cannot be compared" in mixed["warnings"].pop()) == (None, True)
     assert mixed["warnings"] == [
         "crc_f1 has a column for each protocol, since they differ in seed."
     ]

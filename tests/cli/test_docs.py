@@ -95,7 +95,7 @@ def test_the_python(client, lab, monkeypatch):
     model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4, 2))
     names = {"model": model, "table": {"epoch": [1], "rankme": [1], "crc_f1": [0.9]}}
     names |= {"torch": torch, "backbone": small.timm_vit(), "epochs": 1, "train_one_epoch": float}
-    for page in PAGES:
+    for page in sorted(PAGES, key=lambda page: page.name != "api.md"):  # it makes the export
         for block in blocks(page, "python"):
             exec(block.replace("luad-vits", "from-python"), names)
     assert names["run"].metrics()["epoch"] == [1]

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from histopick_store.settings import StoreSettings
+from histopick_worker.process import Setup
 from tests.processes import children, count, finish, listening, start, until
 from tools.servers import free_port
 
@@ -82,7 +83,10 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, checkpoints, suite):
 
 def test_serve(home, tmp_path, checkpoints, suite):
     port = free_port()
-    url, server = f"http://127.0.0.1:{port}", start("serve", "--port", port)
+    url, server = (
+        f"http://127.0.0.1:{port}",
+        start("serve", "--port", port, prefix=["env"]),
+    )  # not forked
     try:
         until(lambda: listening(port))
         out, _ = finish(
@@ -120,6 +124,7 @@ def test_a_child_whose_supervisor_died_ends_quietly(home):
     home.mkdir()
     with subprocess.Popen([sys.executable, "-m", "histopick_worker.child"], **pipes) as child:
         child.stdout.close()
-        child.stdin.write(f"{StoreSettings().model_dump_json()}\n[1, 1]\n".encode())
+        setup = [StoreSettings().model_dump_json(), Setup(is_the_users_own=True).model_dump_json()]
+        child.stdin.write("\n".join([*setup, "[1, 1]\n"]).encode())
         child.stdin.flush()
         assert (child.wait(60), child.stderr.read()) == (0, b"")

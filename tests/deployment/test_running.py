@@ -118,9 +118,7 @@ def test_the_main_job_runs_through_the_one_url(host, tiles, tmp_path, home):
 @pytest.mark.parametrize("host", ["compose", "small"], indirect=True)
 def test_a_gpu_worker_without_a_gpu_stops(host):
     for name in ("worker-gpu", "worker-train"):
-        assert re.search(
-            "(--pool gpu|REQUIRE_GPU): torch finds no usable GPU", host.run(name, status=2)
-        )
+        assert re.search("torch finds no usable GPU|hides every GPU", host.run(name, status=2))
 
 
 @only_small

@@ -18,7 +18,7 @@ def test_a_bag_is_pooled_by_the_formula(count):
     pooled = [
         sum(a[k] * h for a, h in zip(scores, tiles, strict=True)) / sum(scores)[k] for k in range(2)
     ]
-    torch.testing.assert_close(head(bag.numpy())[0], head.classifier(torch.cat(pooled)))
+    torch.testing.assert_close(head(bag)[0], head.classifier(torch.cat(pooled)))
 
 
 def test_attention_finds_the_one_tile_that_a_mean_drowns():

@@ -16,7 +16,7 @@ from histopick import InputError
 from histopick.encoders import load
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.containers import read_container
-from histopick.encoders.containers.safetensors import DTYPES, write
+from histopick.encoders.containers.safetensors import DTYPES, serialised
 from histopick.encoders.discovery import find_checkpoints
 from tests.miniatures import IMAGES, assert_same, dino_checkpoint, saved, timm_vit
 from tests.models import features_of, miniature
@@ -65,8 +65,9 @@ def test_tensors_are_as_torch_loads_them(tmp_path):
         assert_same(tensors[key].load(), expected, 0)
 
     content = {name: content[name] for name in DTYPES}
-    write(tmp_path / "ours", content, [dict(content)], {})
-    assert (tmp_path / "ours").read_bytes() == safetensors.torch.save(content, {"histopick": "{}"})
+    assert b"".join(serialised(content, content.__getitem__, {})[1]) == safetensors.torch.save(
+        content, {"histopick": "{}"}
+    )
 
 
 def test_a_whole_pickled_module(tmp_path):

@@ -149,7 +149,7 @@ def test_nuclei_need_an_encoder_with_feature_maps(tmp_path):
         ),
         ({"config": {"views": 2}}, "the nearest is lidar.views"),
         ({"config": {"rank": {"xyz": 2}}}, "the fields are tiles"),
-        ({"rank_metrics": ["linear"]}, "no rank metric 'linear'.*alpha_req, lidar, rankme"),
+        ({"rank_metrics": ["linear"]}, "no rank metric 'linear'.*alpha_req, lidar, "),
     ],
 )
 def test_mistakes_are_named(tiles, changes, message):

@@ -155,11 +155,11 @@ def test_training_resumes_to_the_same_weights(tmp_path, monkeypatch, nuclei):
     )
     steps, digests, kill_at = [], [], math.inf
 
-    def counted_step(self, model, optimiser, number, seed):
+    def counted_step(self, model, optimiser, scaler, number, seed):
         if number == kill_at:
             raise KeyboardInterrupt
         steps.append(number)
-        step(self, model, optimiser, number, seed)
+        step(self, model, optimiser, scaler, number, seed)
 
     def recorded_run(self, model, task, seed):
         run(self, model, task, seed)

@@ -212,10 +212,10 @@ def test_another_team_reaches_nothing_and_another_site_changes_nothing(platform,
 
 
 def test_a_job_waits_is_cancelled_and_retried_and_finishes_without_a_reload(platform, page):
-    body = {"scenario": "FM", "profile": "quick", "config": TINY_MISO, "pool": "gpu"}
+    body = {"scenario": "FM", "profile": "quick", "config": TINY_MISO, "pool": "cpu"}
     job = platform.http.post("/v1/miso", json=body).json()["id"]
     page.goto("/jobs")
-    expect(page.locator(f"[data-job='{job}']")).to_contain_text("No worker serves the gpu pool")
+    expect(page.locator(f"[data-job='{job}']")).to_contain_text("No worker serves the cpu pool")
     for action, state in (("Cancel", "cancelled"), ("Retry", "queued")):
         page.get_by_role("button", name=f"{action} job {job}").click()
         expect(page.locator("#state")).to_contain_text(state)

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 import histopick
-from histopick.schemas.comparisons import Comparison, Estimate
-from histopick.wording import markdown, markdown_table
+from histopick.schemas.comparisons import ComparedRow, Comparison
+from histopick.wording import estimate, latex_table, markdown, markdown_table
 from histopick_cli import options
 from histopick_cli.terminal import exit_with, print_json, print_table, say
 
@@ -16,6 +16,10 @@ LEGEND = (
     "In brackets: 95% bootstrap intervals over the test set. A dash is no score. "
     "Benchmark scores at a pick are optimistic, since they chose it; held-out ones are not."
 )
+DIFFERENCE = "from the best"
+OF_DIFFERENCES = "Differences are in measured mean score, with paired 95% intervals."
+
+Table = tuple[list[str], list[list[str]]]
 
 
 def compare(
@@ -23,50 +27,73 @@ def compare(
         list[str],
         typer.Argument(
             metavar="RUN...",
-            help="Runs, and reference models: hf:OWNER/NAME, random:MODEL or a path.",
+            help="Runs, and reference models: hf:OWNER/NAME, random:MODEL, avg: or a path.",
         ),
     ],
-    form: Annotated[Literal["text", "csv", "markdown"], typer.Option("--format")] = "text",
+    form: Annotated[Literal["text", "csv", "markdown", "latex"], typer.Option("--format")] = "text",
+    picks: Annotated[
+        bool, typer.Option("--picks", help="Also list each run's picks and final checkpoint.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Set recommendations, picks, final checkpoints and reference models side by side.
+    """Set runs and reference models side by side, with their differences from the best.
 
     A reference model is evaluated on the first run's benchmarks and held-out tasks.
     """
     with options.connect() as client:
         comparison = histopick.compare(sources, client=client)
-        for warning in comparison.warnings if form == "csv" and not as_json else ():
+        for warning in comparison.warnings if form in ("csv", "latex") and not as_json else ():
             client.api.reporter.note(warning)
-    printers = {"text": _print_text, "csv": _print_csv, "markdown": _print_markdown}
-    (print_json if as_json else printers[form])(comparison)
+    tables = [_table(comparison, comparison.runs, of_runs=True)] * (len(comparison.runs) > 1)
+    # With one run, the question is how its picks fare.
+    has_one_run = sum(row.pick != "reference" for row in comparison.runs) == 1
+    if picks or not tables or (has_one_run and form != "latex"):
+        tables.append(_table(comparison, comparison.rows, of_runs=False))
+    remarks = [f"{LEGEND} {OF_DIFFERENCES}", comparison.verdict] if comparison.verdict else [LEGEND]
+    if as_json:
+        print_json(comparison)
+    elif form == "csv":
+        _print_csv(comparison)
+    elif form == "latex":
+        print(
+            *(f"% {' '.join(r.split())}" for r in remarks),
+            *(latex_table(*t) for t in tables),
+            sep="\n",
+        )
+    elif form == "markdown":
+        paragraphs = map(markdown, (*remarks, *comparison.warnings))
+        print(*(markdown_table(*table) for table in tables), "\n\n".join(paragraphs), sep="\n")
+    else:
+        _print_text(tables, remarks, comparison.warnings)
     exit_with(comparison.problems)
 
 
-def _cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    def cell(estimate: Estimate | None) -> str:
-        if estimate is None:
-            return "-"
-        interval = "" if estimate.low is None else f" [{estimate.low:.3f}, {estimate.high:.3f}]"
-        return f"{estimate.value:.3f}{interval}"
-
+def _table(comparison: Comparison, rows: list[ComparedRow], *, of_runs: bool) -> Table:
     names = [column.name for column in comparison.columns]
-    return ["run", "pick", comparison.axis_title(), *names], [
-        [row.run, row.pick, "-" if row.pick == "reference" else str(row.epoch)]
-        + [cell(row.scores.get(name)) for name in names]
-        for row in comparison.rows
+    header = [
+        "run",
+        *["pick"] * (not of_runs),
+        comparison.axis_title(),
+        *names,
+        *[DIFFERENCE] * of_runs,
+    ]
+    return header, [
+        [row.run, *[row.pick] * (not of_runs), "-" if row.pick == "reference" else str(row.epoch)]
+        + [estimate(row.scores.get(name)) for name in names]
+        + [estimate(row.difference if place else None, "+.3f")] * of_runs
+        for place, row in enumerate(rows)
     ]
 
 
-def _print_text(comparison: Comparison) -> None:
-    print_table(*_cells(comparison))
-    say(f"\n{LEGEND}")
-    for warning in comparison.warnings:
+def _print_text(tables: list[Table], remarks: list[str], warnings: list[str]) -> None:
+    for table in tables:
+        print_table(*table)
+        say()
+    say(remarks[0])
+    for warning in warnings:
         say(f"Warning: {warning}", "yellow")
-
-
-def _print_markdown(comparison: Comparison) -> None:
-    paragraphs = map(markdown, (LEGEND, *comparison.warnings))
-    print(markdown_table(*_cells(comparison)), "\n\n".join(paragraphs), sep="\n")
+    for verdict in remarks[1:]:
+        say(f"\n{verdict}", "bold")
 
 
 def _print_csv(comparison: Comparison) -> None:
@@ -77,9 +104,9 @@ def _print_csv(comparison: Comparison) -> None:
         {"value": "", "low": "_low", "high": "_high"},
     )
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        ["run", "pick", "epoch", *(as_text(n + e) for n in names for e in ends.values())]
-    )
+    header = (as_text(name + end) for name in [*names, "difference"] for end in ends.values())
+    writer.writerow(["run", "pick", "epoch", *header])
     for row in comparison.rows:
-        values = [getattr(row.scores.get(name), key, None) for name in names for key in ends]
+        cells = [*map(row.scores.get, names), row.difference]
+        values = [getattr(cell, key, None) for cell in cells for key in ends]
         writer.writerow([as_text(row.run), row.pick, row.epoch, *values])

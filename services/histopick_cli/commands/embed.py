@@ -39,7 +39,7 @@ def embed(
     # Opened first, so that a path that cannot be written fails before the work.
     with options.connect() as client, atomic_write(output) as file:
         count, batches = tile_batches(client.api, data, skip_corrupt)
-        found = find_one_checkpoint(checkpoint)
+        found = find_one_checkpoint(checkpoint, options=how)
         loaded = open_branch(found, branch, how, client.api.reporter, overrides)
         embedder = loaded.embedder(overrides)
         paths, pieces = [], []

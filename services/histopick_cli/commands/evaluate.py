@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    checkpoints: Annotated[list[str], typer.Argument(help="Files, folders or hf:OWNER/NAME.")],
+    checkpoints: Annotated[
+        list[str], typer.Argument(help="Files, folders of one run or of several, or hf:OWNER/NAME.")
+    ],
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="By default, made from the first path.")
     ] = None,
@@ -64,6 +66,20 @@ def evaluate(
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Score only this share, counted from 0.")
     ] = None,
+    average: Annotated[
+        int | None,
+        typer.Option(
+            metavar="K",
+            min=2,
+            help="Also score the means of the last K checkpoints, and of K around the best.",
+        ),
+    ] = None,
+    log_to: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TRACKER", help="tensorboard:DIR, mlflow:RUN_ID or wandb:ENTITY/PROJECT/RUN_ID."
+        ),
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Follow the folders while a trainer writes to them.")
     ] = False,
@@ -81,12 +97,15 @@ def evaluate(
     DATA is a registered dataset or a path. Only what is new is computed, and for a run that
     exists, omitted options keep their values.
     """
+    from histopick.client.tracking import mirrored
     from histopick.evaluation.drafting import SuiteOptions
-    from histopick.workflows.dry_run import estimate
+    from histopick.trackers import trackers_at
+    from histopick.workflows.averages import add_averages
+    from histopick.workflows.dry_run import estimate, together
+    from histopick.workflows.evaluation import evaluate_with
     from histopick.workflows.placement import Placement
-    from histopick.workflows.preparation import prepare
+    from histopick.workflows.preparation import divide, prepare
     from histopick.workflows.sharding import score_share
-    from histopick.workflows.sweep import sweep
     from histopick_cli.watch import follow
 
     suite = SuiteOptions.among(locals() | suite_flags.parsed(benchmark, held_out, rank_metrics))
@@ -100,16 +119,32 @@ def evaluate(
         print_result(as_json, share, " ".join(share.notes))
         exit_with(share.problems)
     with options.connect() as client, placement.applied(client.api) as workers:
-        is_following = watch and not dry_run
-        prepared = prepare(
-            client, checkpoints, run, suite, axis, in_place, may_be_empty=is_following
-        )
+        runs = divide(client, checkpoints, run, suite)
         if dry_run:
-            print_result(as_json, estimate(prepared, workers, placement.results), _print_estimate)
-            exit_with(prepared.scan.problems)
-        if watch:
-            show(follow(client, prepared, checkpoints, idle), as_json)
-        show(sweep(client, prepared, placement), as_json)
+            every = [
+                prepare(client, own, name, suite, axis, in_place) for name, own in runs.items()
+            ]
+            plan = together(
+                {each.name: estimate(each, workers, placement.results) for each in every}
+            )
+            print_result(as_json, plan, _print_estimate)
+            exit_with([problem for each in every for problem in each.scan.problems])
+        if not watch:
+            show(
+                evaluate_with(client, runs, suite, axis, placement, average, log_to or []), as_json
+            )
+        if len(runs) > 1:
+            raise InputError("--watch follows one run. Start it once for each folder.")
+        trackers = trackers_at(log_to or [], client.api.home)
+        prepared = prepare(
+            client, checkpoints, next(iter(runs)), suite, axis, in_place, may_be_empty=True
+        )
+        selection = mirrored(
+            client.api, prepared.name, trackers, lambda: follow(client, prepared, checkpoints, idle)
+        )
+        if average and not selection.provisional:
+            add_averages(client, selection, average)
+        show(selection, as_json)
 
 
 def _print_estimate(plan: "Estimate") -> None:

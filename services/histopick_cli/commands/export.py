@@ -17,7 +17,7 @@ from histopick_cli.terminal import err, plain, print_result
 
 
 def export(
-    name: options.RunName,
+    name: Annotated[str, typer.Argument(metavar="RUN", help="A run, or avg:RUN@FIRST..LAST.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
     pick: AliasName = "all_round",
     epoch: Annotated[int | None, typer.Option(min=0, help="This one, and not a pick.")] = None,
@@ -27,7 +27,8 @@ def export(
     """Save a pick's encoder for its library, with a model card of how it was chosen."""
     with options.connect() as client:
         done = histopick.export(name, output, pick=pick, epoch=epoch, smooth=smooth, client=client)
-    text = f"Wrote {done.axis} {done.epoch} to {output}. Its README.md says how to load it."
+    what = name if done.epoch is None else f"{done.axis} {done.epoch}"
+    text = f"Wrote {what} to {output}. Its README.md says how to load it."
     print_result(as_json, done, text)
 
 

@@ -25,7 +25,7 @@ def inspect(
     from histopick.encoders.inspection import inspection_of
 
     how = ReadOptions.checked({"model": model, "key": key})
-    print_result(as_json, inspection_of(find_one_checkpoint(checkpoint), how), _print)
+    print_result(as_json, inspection_of(find_one_checkpoint(checkpoint, options=how), how), _print)
 
 
 def _print(found: "Inspection") -> None:

@@ -1,7 +1,6 @@
 """`histopick metrics`"""
 
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,7 +33,7 @@ def export(name: options.RunName, as_json: options.Json = False) -> None:
 @app.command("import")
 def import_(
     name: options.RunName,
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, xlsx, JSON or JSON Lines.")],
+    file: Annotated[str, typer.Argument(help="CSV, TSV, xlsx, JSON, JSON Lines, or a tracker.")],
     epoch_offset: Annotated[
         int, typer.Option(metavar="N", help="Add N to the table's epochs.")
     ] = 0,
@@ -52,12 +51,13 @@ def import_(
 ) -> None:
     """Add a table's columns to a run, which is made if it is new."""
     from histopick.tables.reading import read_table
+    from histopick.workflows.selection import tabular
 
     flags = TableOptions.among(locals())
     with options.connect() as client:
         found = client.api.own_run(name)
         run_axis = found.axis if found and found.checkpoints else None
-        table = read_table(file, flags, run_axis)
+        table = read_table(tabular(file), flags, run_axis)
         body = _import_body(table, epoch_offset) | {"skip_unmatched": skip_unmatched}
         if run_axis and not table.is_numbered:
             body |= {"epochs": None, "axis": None}

@@ -1,14 +1,16 @@
-"""`RUN@PICK`, `RUN@final` and `RUN@EPOCH`, which stand for stored weights."""
+"""`RUN@PICK`, `RUN@final`, `RUN@EPOCH` and `avg:RUN@1..5`, which stand for stored weights."""
 
 from functools import partial
 from pathlib import Path
 
 from histopick.client.api import Api
-from histopick.encoders.discovery import Resolver
+from histopick.encoders.discovery import AVERAGE_PREFIX, Resolver
 from histopick.encoders.files import CheckpointFile
-from histopick.errors import NotFoundError
+from histopick.errors import InputError, NotFoundError
+from histopick.schemas.readings import NO_OPTIONS
 from histopick.schemas.runs import AliasInfo
 from histopick.schemas.suites import Suite
+from histopick.text import truncated_list
 
 
 def resolver(api: Api) -> Resolver:
@@ -16,6 +18,8 @@ def resolver(api: Api) -> Resolver:
 
 
 def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
+    if ".." in which:
+        return _average(api, name, *map(int, which.split("..")))
     run, alias = api.run(name), None
     if which == "final":
         epoch = max((c.epoch for c in api.checkpoints(run.id) if c.weights), default=0)
@@ -37,6 +41,24 @@ def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
     if (info := api.run_info(run.id)).suite:
         file = _as_evaluated(file, checkpoint.weights, info.suite, info.reader_version)
     return CheckpointFile(file, f"{name}@{which}", is_in_a_cache=True, epoch=epoch)
+
+
+def epochs_between(api: Api, name: str, first: int, last: int) -> list[int]:
+    every = [c.epoch for c in api.checkpoints(api.run(name).id) if c.weights]
+    if len(epochs := [epoch for epoch in every if first <= epoch <= last]) < 2:
+        raise InputError(
+            f"An average needs two checkpoints, and run {name} has {len(epochs)} from {first} to "
+            f"{last}. It has the weights of {truncated_list(every, 20) or 'none'}."
+        )
+    return epochs
+
+
+def _average(api: Api, name: str, first: int, last: int) -> CheckpointFile:
+    from histopick.encoders.averaging import averaged_file  # brings torch
+
+    files = [stored_checkpoint(api, name, str(e)) for e in epochs_between(api, name, first, last)]
+    path = averaged_file(files, NO_OPTIONS, api.reporter)
+    return CheckpointFile(path, f"{AVERAGE_PREFIX}{name}@{first}..{last}", is_in_a_cache=True)
 
 
 def _as_evaluated(file: Path, weights: str, suite: Suite, version: int) -> Path:

@@ -21,7 +21,7 @@ from histopick.schemas.comparisons import Comparison
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo, RunSummary
-from histopick.schemas.selections import Selection, SelectionRequest
+from histopick.schemas.selections import Columns, Selection, SelectionRequest
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Identity
 from histopick.schemas.training import TrainingInfo, TrainingRequest
@@ -126,6 +126,10 @@ class Api:
     def put_checkpoint(self, run: int, epoch: int, update: CheckpointUpdate) -> CheckpointInfo:
         return self.http.fetch(CheckpointInfo, "PUT", f"/runs/{run}/checkpoints/{epoch}", update)
 
+    def metrics(self, run: int) -> Columns:
+        columns: Columns = self.http.send("GET", f"/runs/{run}/metrics").json()
+        return columns
+
     def reconcile(self, run: int) -> None:
         """Also says that no more epochs follow for now."""
         self.http.send("POST", f"/runs/{run}/reconcile")
@@ -135,19 +139,19 @@ class Api:
 
     def select(self, request: SelectionRequest) -> Selection:
         selection = self.http.fetch(Selection, "POST", "/selections", request)
+        run = self.run(selection.run).id if request.others and selection.run else request.run
         # A server checks only the files that its own program named.
         for epoch in sorted(
             {c.epoch for c in selection.choices().values() if c.file and c.weights}
         ):
-            info = self.checkpoint(request.run, epoch)
+            info = self.checkpoint(run, epoch)
             if info.location and info.location.host and (why := info.location.staleness()):
                 selection.disown_file(epoch, why, has_copy=not info.pruned)
         return selection
 
-    def comparison(self, runs: list[int]) -> Comparison:
-        return from_reply(
-            Comparison, self.http.send("GET", "/comparison", params={"run": runs}).json()
-        )
+    def comparison(self, runs: list[int], *, from_first: bool = False) -> Comparison:
+        query = {"run": runs, "from_first": from_first}
+        return from_reply(Comparison, self.http.send("GET", "/comparison", params=query).json())
 
     def checkpoint(self, run: int, epoch: int) -> CheckpointInfo:
         return self.http.fetch(CheckpointInfo, "GET", f"/runs/{run}/checkpoints/{epoch}")

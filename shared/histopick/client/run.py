@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from histopick.client.api import Api
@@ -37,7 +38,6 @@ class Run:
         self._api = api
         self._spool = spool
         self._may_log = may_log
-        self._path = f"/runs/{run_id}"
 
     def set_suite(
         self,
@@ -122,10 +122,13 @@ class Run:
             logged = LoggedEpoch.checked(entry | {"run": self.id, "update": update})
             if all(value is None for value in (epoch, step, file.label, file.epoch, file.step)):
                 raise InputError("log_checkpoint needs an epoch or a step.")
-            if self._api.http.embedded:
-                send_epoch(self._api, logged, file.path)
-            else:
-                self._spool.add(logged, file.path)
+            self._record(logged, file.path)
+
+    def _record(self, logged: LoggedEpoch, weights: Path | None) -> None:
+        if self._api.http.embedded:
+            send_epoch(self._api, logged, weights)
+        else:
+            self._spool.add(logged, weights)
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when no job of the run is queued or running.
@@ -185,8 +188,7 @@ class Run:
         [4.2]
         """
         self._spool.flush()
-        columns: Columns = self._api.http.send("GET", f"{self._path}/metrics").json()
-        return columns
+        return self._api.metrics(self.id)
 
 
 def _finite(name: str, value: Any) -> float | None:

@@ -22,7 +22,7 @@ from histopick.client.weights import (
     reader_of,
     stored_position,
 )
-from histopick.encoders.discovery import RANDOM_PREFIX, STORED
+from histopick.encoders.discovery import PREFIXES, STORED
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.hub import HUB_PREFIX
 from histopick.encoders.parts import shards_of
@@ -231,7 +231,7 @@ def _collision(axis: Axis, file: CheckpointFile, other: SavedEpoch) -> InputErro
 
 
 def default_run_name(source: str) -> str:
-    if source.startswith((HUB_PREFIX, RANDOM_PREFIX)) or STORED.fullmatch(source):
+    if source.startswith(PREFIXES) or STORED.fullmatch(source):
         return re.sub(r"[/\\:@]", "-", source.removeprefix(HUB_PREFIX))[-150:].strip()
     # Many runs keep their files in a folder named `checkpoints`.
     path = Path(source).expanduser().resolve()

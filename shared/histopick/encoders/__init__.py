@@ -33,7 +33,7 @@ def load(
     model: str | None = None,
     key: str | None = None,
 ) -> "AnyEncoder":
-    """Load a checkpoint file, a folder with one model, or `hf:OWNER/NAME`.
+    """Load a checkpoint file, a folder with one model, `hf:OWNER/NAME` or `avg:FILE,FILE`.
 
     The module maps normalised (N, 3, H, W) images to (N, D) features: for a ViT, its class tokens
     after the final norm. A file with only one branch gives that one. `model` names the
@@ -51,4 +51,6 @@ def load(
     from histopick.schemas.readings import ReadOptions
 
     options = ReadOptions.checked({"model": model, "key": key})
-    return open_branch(find_one_checkpoint(path), branch, options, Reporter()).encoder()
+    return open_branch(
+        find_one_checkpoint(path, options=options), branch, options, Reporter()
+    ).encoder()

@@ -17,6 +17,7 @@ from histopick.errors import InputError
 
 # Version 2 adds the models that are no plain ViT. A plain one is still written as version 1.
 FORMAT_VERSION = 2
+AVERAGE_OF = "average_of"  # in the origin of an average: how many checkpoints
 
 
 def description_in(container: Container) -> dict[str, Any] | None:
@@ -58,13 +59,18 @@ def branches_in(container: Container, description: Mapping[str, Any]) -> dict[st
     }
 
 
-def notes_on(branches: Mapping[str, Branch]) -> list[str]:
+def notes_on(branches: Mapping[str, Branch], origin: Mapping[str, Any]) -> list[str]:
+    keys = (key for branch in branches.values() for key in branch.outline.tensors)
+    has_averaged_statistics = AVERAGE_OF in origin and any(k.endswith("running_var") for k in keys)
     specs = {a for b in branches.values() if isinstance(a := b.outline.architecture, ModelSpec)}
     return [
         f"The file of {spec.name} has changed since these weights were stored. Its new code is run."
         for spec in specs
         if spec.code and spec.code != factories.code_digest(spec.name)
-    ]
+    ] + [
+        "BatchNorm's running statistics were averaged with the weights, and not measured again. "
+        "That holds only for checkpoints that are close together, so check the average's scores."
+    ] * has_averaged_statistics
 
 
 def _keyed(name: str, weights: EncoderWeights | Features) -> Tensors:

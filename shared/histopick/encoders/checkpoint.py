@@ -19,9 +19,7 @@ from histopick.encoders.statements import Statements
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError, from_os_error
 from histopick.files import digest_of, state_of, write_chunks
-from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
-
-NO_OPTIONS = ReadOptions()
+from histopick.schemas.readings import NO_OPTIONS, READER_VERSION, Reading, ReadOptions
 
 
 @dataclass(frozen=True)
@@ -132,8 +130,8 @@ def _read(path: Path, options: ReadOptions, version: int, is_private: bool) -> C
         branches = canonical.branches_in(container, description)
         checkpoint = Checkpoint(branches, origin=description.get("origin"))
         fields = checkpoint.origin or {}
-    notes = canonical.notes_on(checkpoint.branches)
-    if (options.model or options.key) and not is_private:
+    notes = canonical.notes_on(checkpoint.branches, origin := checkpoint.origin or {})
+    if (options.model or options.key) and not (is_private or canonical.AVERAGE_OF in origin):
         notes.append("It says itself what it holds, so --model and --key are not used.")
     reading = Reading.of({"notes": notes}, _architectures(checkpoint.branches))
     return replace(

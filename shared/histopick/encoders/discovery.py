@@ -15,19 +15,23 @@ from histopick.encoders.parts import DCP_METADATA, DCP_SUFFIX
 from histopick.errors import InputError, from_os_error
 from histopick.filenames import number_in
 from histopick.files import as_path, walk
+from histopick.reporting import Reporter
+from histopick.schemas.readings import NO_OPTIONS, ReadOptions
 from histopick.schemas.selections import AliasName
 from histopick.text import truncated_list
 
-RANDOM_PREFIX = "random:"
+RANDOM_PREFIX, AVERAGE_PREFIX = "random:", "avg:"
+PREFIXES = (HUB_PREFIX, RANDOM_PREFIX, AVERAGE_PREFIX)
 _ALIASES = (*get_args(AliasName), "final")
 STORED = re.compile(rf"(.+)@({'|'.join(_ALIASES)}|[0-9]{{1,15}})", re.S)
+_STRETCH = re.compile(r"(.+)@([0-9]{1,15}\.\.[0-9]{1,15})", re.S)
 
 _DINOV2_SHARD = re.compile(r"model_.*\.rank_\d+\.pth", re.I)
 
 PathLike = str | os.PathLike[str]
 
 
-Resolver = Callable[[str, str], CheckpointFile]  # given the two halves of `RUN@PICK`
+Resolver = Callable[[str, str], CheckpointFile]  # given the halves of `RUN@PICK` or `RUN@1..5`
 
 
 def _in_default_registry(run: str, which: str) -> CheckpointFile:
@@ -37,13 +41,18 @@ def _in_default_registry(run: str, which: str) -> CheckpointFile:
 
 
 def find_checkpoints(
-    sources: Iterable[PathLike], resolve: Resolver = _in_default_registry
+    sources: Iterable[PathLike],
+    resolve: Resolver = _in_default_registry,
+    options: ReadOptions = NO_OPTIONS,
 ) -> list[CheckpointFile]:
-    """Files, everything below folders, and `hf:`, `random:` and `RUN@` names, in natural order."""
+    """Files, all below folders, and `hf:`, `random:`, `avg:` and `RUN@` names, in natural order.
+
+    `options` say how to read the files of an average.
+    """
     found = {
         f.path.absolute(): f
         for source in sources
-        for f in _find(as_path(source, "A checkpoint"), resolve)
+        for f in _find(as_path(source, "A checkpoint"), resolve, options)
     }
     files = list(found.values())
     if len({file.label for file in files}) < len(files):
@@ -57,16 +66,18 @@ def find_checkpoints(
 
 
 def find_one_checkpoint(
-    source: PathLike, resolve: Resolver = _in_default_registry
+    source: PathLike, resolve: Resolver = _in_default_registry, options: ReadOptions = NO_OPTIONS
 ) -> CheckpointFile:
-    files = find_checkpoints([source], resolve)
+    files = find_checkpoints([source], resolve, options)
     if len(files) > 1:
         labels = truncated_list(file.label for file in files)
         raise InputError(f"{source} holds {len(files)} checkpoints ({labels}). Name one.")
     return files[0]
 
 
-def _find(source: str, resolve: Resolver) -> list[CheckpointFile]:
+def _find(source: str, resolve: Resolver, options: ReadOptions) -> list[CheckpointFile]:
+    if source.startswith(AVERAGE_PREFIX):
+        return [_average(source.removeprefix(AVERAGE_PREFIX), resolve, options)]
     if source.startswith(HUB_PREFIX):
         return [CheckpointFile(download(source.removeprefix(HUB_PREFIX)), source, True)]
     if source.startswith(RANDOM_PREFIX):
@@ -86,6 +97,21 @@ def _find(source: str, resolve: Resolver) -> list[CheckpointFile]:
         return [_named(path)] if path.is_file() else _below(path)
     except OSError as error:
         raise from_os_error(error) from None
+
+
+def _average(members: str, resolve: Resolver, options: ReadOptions) -> CheckpointFile:
+    if stretch := _STRETCH.fullmatch(members):
+        return resolve(*stretch.groups())
+    if len(names := [name.strip() for name in members.split(",")]) < 2 or not all(names):
+        raise InputError(f"{AVERAGE_PREFIX}{members} must be avg:RUN@FIRST..LAST or avg:FILE,FILE.")
+
+    from histopick.encoders.averaging import averaged_file  # these bring torch
+    from histopick.encoders.factories import allow
+
+    allow(options.model)
+    files = [find_one_checkpoint(name, resolve, options) for name in names]
+    label = AVERAGE_PREFIX + truncated_list((file.label for file in files), 3, ",")
+    return CheckpointFile(averaged_file(files, options, Reporter()), label, is_in_a_cache=True)
 
 
 def _named(path: Path) -> CheckpointFile:

@@ -21,6 +21,7 @@ from histopick.evaluation.review import check_data
 from histopick.reporting import Reporter
 from histopick.schemas.common import Request
 from histopick.schemas.datasets import DatasetKind
+from histopick.schemas.readings import NO_OPTIONS, ReadOptions
 from histopick.schemas.suites import Suite
 
 Data = str | os.PathLike[str]
@@ -91,6 +92,12 @@ class SuiteOptions(Request):
         if self.tiles is not None:
             fields["tiles"] = name_of(self.tiles, None, False)
         return Suite.checked(fields)
+
+    def reading_options(self, current: Suite | None) -> ReadOptions:
+        """Those of the suite that this will make."""
+        stated = {name: getattr(self, name) for name in ReadOptions.model_fields}
+        own = {name: value or None for name, value in stated.items() if value is not None}
+        return ReadOptions.checked(dict(current.reading_options() if current else NO_OPTIONS) | own)
 
     def for_features(self, current: Suite | None, reporter: Reporter) -> Self:
         """Without LiDAR, unless it is asked for, since it augments pixels."""

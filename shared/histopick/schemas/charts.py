@@ -13,6 +13,8 @@ MOST_POINTS = 2000
 class Chart(Request):
     """For a checkpoint's page. Each point is (x, y, its series); for `bars`, x is a name.
 
+    Its `title` and `caption` stand above it, and `x` and `y` name the axes.
+
     >>> points = [("tumour", 0.9, ""), ("stroma", 0.7, "")]
     >>> histopick.plugins.Chart(kind="bars", title="By class", x="", y="F1", points=points).y
     'F1'

@@ -2,13 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from histopick.schemas.selections import Axis, Direction
-
-
-class Estimate(BaseModel):
-    value: float
-    low: float | None = Field(None, description="Of the 95% interval; null for a reported score.")
-    high: float | None = None
+from histopick.schemas.selections import Axis, Direction, Estimate
 
 
 class ComparedColumn(BaseModel):
@@ -26,11 +20,16 @@ class ComparedRow(BaseModel):
     epoch: int
     axis: Axis = "epoch"
     scores: dict[str, Estimate]
+    difference: Estimate | None = Field(
+        None, description="In measured mean score from the first of `runs`, with a paired interval."
+    )
 
 
 class Comparison(BaseModel):
     columns: list[ComparedColumn]
     rows: list[ComparedRow]
+    runs: list[ComparedRow] = Field([], description="Each run's recommendation, best first.")
+    verdict: str | None = Field(None, description="Which run to use, and how surely.")
     warnings: list[str]
     problems: list[str] = Field([], description="Jobs of reference models that failed.")
 

@@ -38,6 +38,9 @@ class ReadOptions(Request):
         return ReadOptions(model=self.model, key=self.key)
 
 
+NO_OPTIONS = ReadOptions()
+
+
 class Reading(ReadOptions):
     source: Digest | None = Field(None, description="Of the file's size, times and inode.")
     architecture: Digest | None = None

@@ -41,6 +41,7 @@ class TableOptions(Request):
 
 class SelectionRequest(TableOptions):
     run: Id
+    others: list[Id] = Field([], max_length=999, description="More runs, to choose among them all.")
     allow_empty: bool = Field(False, description="Give null picks where none can be made.")
     smooth: bool = Field(False, description="Run the algorithm on denoised curves.")
     store: bool = True
@@ -83,6 +84,11 @@ class Pick(Choice):
 
 
 class Recommendation(Choice):
+    run: str | None = Field(
+        None,
+        description="If it is the best of several runs. Its verdict, gain, interval and trades are "
+        "then over the next best run, and the interval is widened to 95% if no third contends.",
+    )
     verdict: Verdict = Field(
         description="`clear`: the interval lies above 0. `likely`: a gain is expected, but not "
         "shown. `keep_final`: it is the last checkpoint."
@@ -105,6 +111,32 @@ class Recommendation(Choice):
     versus_paper: str | None = Field(
         None, description="Why the paper's all-round pick is another, if it is."
     )
+
+
+class Standing(Recommendation):
+    """A run's own recommendation, and how that stands among those of other runs."""
+
+    axis: Axis
+    difference: float = Field(description="From the best run, in expected mean score.")
+    difference_interval: tuple[float, float] = Field(description="Its paired interval.")
+    table: Columns = Field(description="The metrics that all the runs have alike.")
+    stderr: Columns
+
+
+class Estimate(BaseModel):
+    value: float
+    low: float | None = Field(None, description="Of the 95% interval; null if no noise is known.")
+    high: float | None = None
+
+
+class Average(BaseModel):
+    """The mean of some checkpoints' weights."""
+
+    source: str = Field(description="Names it wherever a checkpoint can be given.")
+    of: list[Literal["last", "around"]] = Field(description="The last, or around the recommended.")
+    epochs: list[int]
+    scores: dict[str, float]
+    gain: Estimate | None = Field(description="In mean score, over the recommended checkpoint.")
 
 
 class Exclusion(BaseModel):
@@ -135,6 +167,11 @@ class Selection(BaseModel):
     warnings: list[str]
     problems: list[str] = Field([], description="Files and jobs that failed in `evaluate`.")
     table: Columns = Field(description="The metrics that the picks were made from.")
+    stderr: Columns = Field({}, description="The standard error of each benchmark's scores.")
+    runs: list[Standing] = Field(
+        [], description="Of several runs, best first. The other fields are then of the best."
+    )
+    averages: list[Average] = Field([], description="Those that `evaluate` was asked for.")
 
     def choices(self) -> dict[AliasName, Recommendation | Pick]:
         """The recommendation and the picks, as far as there are any."""
@@ -144,7 +181,7 @@ class Selection(BaseModel):
 
     def disown_file(self, epoch: int, why: str, *, has_copy: bool) -> None:
         """Stop naming a file that no longer leads to that checkpoint."""
-        for choice in self.choices().values():
+        for choice in (*self.choices().values(), *self.runs[:1]):
             if choice.epoch == epoch:
                 choice.file, choice.is_lost = None, not has_copy
         remedy = (

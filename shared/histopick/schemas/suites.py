@@ -114,6 +114,9 @@ class Suite(ReadOptions):
         return list(dict.fromkeys(filter(None, names)))
 
 
+OF_THE_MODEL = ("branch", "encoder", "model", "key")
+
+
 class EvaluationSpec(BaseModel):
     """All that changes a score, apart from the weights."""
 
@@ -134,6 +137,10 @@ class EvaluationSpec(BaseModel):
     @property
     def digest(self) -> str:
         return digest_of(self.model_dump(mode="json", exclude_none=True))
+
+    def measurement(self) -> dict[str, Any]:
+        """Without what describes the model, so that it says whether two runs' scores compare."""
+        return {key: value for key, value in self if key not in OF_THE_MODEL and value is not None}
 
 
 class Scoring(Request):

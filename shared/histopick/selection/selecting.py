@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from histopick.errors import InputError
-from histopick.schemas.selections import Selection
+from histopick.schemas.selections import Columns, Selection
+from histopick.schemas.suites import HELD_OUT
 from histopick.selection import caveats, confidence, picks
 from histopick.selection.advice import advise
 from histopick.selection.curves import LEAST_POINTS, Curves
+from histopick.selection.noise import KnownNoise
 from histopick.selection.pick_inputs import ROLES_BY_PICK, PickInputs, inputs_of_picks
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
@@ -35,6 +39,7 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
             *picks.shortcomings(table, every, smooth=smooth),
         ],
         table=table.to_columns(),
+        stderr=standard_errors(curves) if assess else {},
     )
     if posterior and (recommended := selection.recommended):
         selection.warnings += posterior.assumptions()
@@ -47,6 +52,27 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
     if assess and nonempty and len(table.epochs) > 1:
         _assess(selection, nonempty)
     return selection
+
+
+def standard_errors(curves: Curves) -> Columns:
+    """Of each benchmark's measured scores, and of a held-out task's where it was resampled."""
+    errors: Columns = {}
+    for name, column in curves.table.columns.items():
+        votes = column.votes and column.role != "rank"
+        if votes or (
+            column.resampled is not None and name.startswith(HELD_OUT) and column.known.any()
+        ):
+            known = KnownNoise.of(column)
+            variances = np.square(known.shared).sum(axis=1) + known.own
+            if curves.table.replicates and column.repeated is not None:
+                variances = column.repeated[:, column.known].var(axis=0, ddof=1) / len(
+                    column.repeated
+                )
+            if votes and not variances.any():
+                variances += curves[column].scatter ** 2
+            values = iter(np.sqrt(variances).tolist())
+            errors[name] = [next(values) if is_known else None for is_known in column.known]
+    return errors
 
 
 def required(selection: Selection) -> Selection:
@@ -89,7 +115,7 @@ def _noise_notes(posterior: Posterior) -> Iterator[str]:
     }
     if len(posterior.rows) > 1:
         yield f"Uncertainty is from {listed(name for name, is_used in sources.items() if is_used)}."
-    bare = [c.name for c in columns if c.resampled is None and c.stderr is None]
+    bare = [c.name for c in columns if c.resampled is c.repeated is c.stderr is None]
     if bare and 1 < len(posterior.rows) < LEAST_POINTS:
         yield (
             f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "

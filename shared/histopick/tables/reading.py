@@ -1,4 +1,4 @@
-"""From a user's file, mapping or DataFrame to a metric table with one row per checkpoint."""
+"""From a user's file, mapping or DataFrame to metric tables with one row per checkpoint."""
 
 import math
 import os
@@ -13,10 +13,11 @@ from histopick.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.common import MAX_EPOCH, MAX_VALUE
 from histopick.schemas.selections import BENCHMARK_ROLES, Axis, TableOptions
-from histopick.tables import axes, names, percent, shapes
+from histopick.tables import axes, names, percent, runs, shapes
 from histopick.tables.columns import assign_roles, make_columns, standard_errors, with_options
 from histopick.tables.numbers import DecimalMark, decimal_mark, parse_number
 from histopick.tables.records import Header, Records, read_records, records_from_columns
+from histopick.tables.replicates import averaged
 from histopick.tables.table import MetricTable, Stated
 from histopick.text import truncated_list
 
@@ -24,22 +25,55 @@ EPOCH_KEYS = ("epoch", "epochs")
 STEP_KEYS = ("step", "global_step", "trainer_global_step", "steps", "iteration", "iter")
 FILE_KEYS = ("file", "filename", "file_name", "checkpoint", "ckpt", "checkpoint_path", "path")
 
+_INDEX_KEYS = EPOCH_KEYS + STEP_KEYS + FILE_KEYS
+
 _HEADER = Header(
     "an epoch, step, iteration or file column",
     lambda keys: not keys.isdisjoint(EPOCH_KEYS + STEP_KEYS),
-    otherwise=Header("a file column", lambda keys: not keys.isdisjoint(FILE_KEYS)),
+    otherwise=Header("a file or run", lambda keys: not keys.isdisjoint(FILE_KEYS + runs.RUN_KEYS)),
 )
 
 
-def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None) -> MetricTable:
-    """Read a path, a mapping of columns or a DataFrame.
+def read_tables(
+    source: Any, options: TableOptions, run_axis: Axis | None = None
+) -> dict[str, MetricTable]:
+    """A table for each run in a path, a mapping of columns, a DataFrame or a tracker's records.
 
-    `run_axis` is that of the run that the table is to join. It is kept where the table allows.
+    A lone run may have no name. `run_axis` is that of the run that the table is to join, and is
+    kept where the table allows.
     """
-    records = shapes.without_wandb_decoration(_records(source))
-    records.warnings += shapes.require_one_wandb_run(records, options)
-    shapes.require_one_run(records, records.find(*EPOCH_KEYS, *STEP_KEYS, *FILE_KEYS))
-    records = shapes.widened(records, EPOCH_KEYS + STEP_KEYS + FILE_KEYS)
+    records, tables = _records(source), {}
+    index = records.find(*_INDEX_KEYS)
+    for owner, columns in runs.by_wandb_column(records, options).items():
+        for name, run in runs.by_column(columns, runs.RUN_KEYS, index).items():
+            parts = runs.by_column(run, runs.REPLICATE_KEYS, index)
+            if not index and name:  # a run with one score, at no stated time
+                parts = {label: _at_epoch_0(part) for label, part in parts.items()}
+            own = {label: _table(part, options, run_axis) for label, part in parts.items()}
+            tables[f"{owner} {name}".strip()] = averaged(own, records.source)
+    return tables
+
+
+def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None) -> MetricTable:
+    """The same, where only one run will do."""
+    table, *others = (
+        tables := read_tables(records := _records(source), options, run_axis)
+    ).values()
+    if others:
+        raise InputError(
+            f"{records.source} holds several runs ({truncated_list(tables)}). Keep only one, or "
+            "choose among them with `histopick select`."
+        )
+    return table
+
+
+def _at_epoch_0(records: Records) -> Records:
+    rows = [(line, row | {"epoch": "0"}) for line, row in records.rows]
+    return replace(records, rows=rows, columns=["epoch", *records.columns])
+
+
+def _table(records: Records, options: TableOptions, run_axis: Axis | None) -> MetricTable:
+    records = shapes.widened(records, _INDEX_KEYS)
     if not records.rows:
         raise InputError(f"{records.source} has no rows below its header.")
     if not records.find(*EPOCH_KEYS, *STEP_KEYS):
@@ -56,6 +90,8 @@ def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None)
 
 
 def _records(source: Any) -> Records:
+    if isinstance(source, Records):
+        return source
     if isinstance(source, str | os.PathLike):
         return read_records(Path(source), _HEADER)
     if not hasattr(source, "items"):
@@ -169,6 +205,8 @@ class _Reader:
     def _checkpoints(self, logged: set[int], values: dict[str, dict[int, float]]) -> set[int]:
         """A trainer's log has far more steps than checkpoints."""
         scored = {step for name in self.voting for step in values[name]}
+        if self.records.is_a_log and scored:
+            return scored
         if not (self.axis == "step" and self.epoch and scored and scored < logged):
             return logged
         self.warnings.append(

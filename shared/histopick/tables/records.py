@@ -45,6 +45,7 @@ class Records:
     columns: list[str]
     unit: str = "line"
     warnings: list[str] = field(default_factory=list)
+    is_a_log: bool = False  # of training, with far more steps than checkpoints
 
     def place(self, line: int) -> str:
         return f"{self.source}, {self.unit} {line}"
@@ -92,6 +93,10 @@ def records_from_columns(source: str, columns: Mapping[Any, Iterable[Any]]) -> R
         )
         raise InputError(f"{source}: the columns differ in length ({lengths}).")
     rows = (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+    return records_from_rows(source, rows)
+
+
+def records_from_rows(source: str, rows: Iterable[dict[str, Any]]) -> Records:
     return _from_objects(source, enumerate(rows, start=1), unit="row")
 
 

@@ -1,7 +1,9 @@
 """A metric table in memory."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,8 @@ class Column:
     stderr: Array | None = None
     # Of a score that histopick computed: (resamples, rows) on resampled test sets,
     resampled: Array | None = None
-    repeated: Array | None = None  # and (repeats, rows) for each split and seed.
+    repeated: Array | None = None  # and (repeats, rows) for each split and seed,
+    protocol: Mapping[str, Any] | None = None  # and what it was measured with.
 
     @property
     def known(self) -> Array:
@@ -57,6 +60,7 @@ class MetricTable:
     sites: dict[tuple[int, str], dict[str, float | None]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     branch: str | None = None  # whose scores were computed
+    replicates: list[str] = field(default_factory=list)  # the seeds or folds that it averages
     is_numbered: bool = True  # if not, `epochs` were made up from the files
 
     def voting(self, *roles: Role) -> list[Column]:

@@ -8,7 +8,7 @@ from histopick.client import Client
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch, default_run_name
-from histopick.encoders.discovery import STORED, find_one_checkpoint
+from histopick.encoders.discovery import PREFIXES, STORED, find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError, NotFoundError
 from histopick.files import as_paths
@@ -20,14 +20,14 @@ from histopick.workflows.sweep import settle
 
 
 def compare(*sources: Source | Iterable[Source], client: Client | None = None) -> Comparison:
-    """Set each run's recommendation, picks and final checkpoint beside reference models.
+    """Set runs and reference models side by side: in `runs` best first, and in `rows` every pick.
 
         >>> [row.pick for row in histopick.compare("luad").rows]
         ['recommended', 'final']
 
     Args:
-        sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL` or a path. A reference
-            is evaluated on the first run's benchmarks and held-out tasks.
+        sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL`, `avg:` or a path.
+            A reference is evaluated on the first run's benchmarks and held-out tasks.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
     names = [name for each in sources for name in as_paths(each, "A run or a model")]
@@ -36,13 +36,15 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
         if (first := next(filter(None, runs.values()), None)) is None:
             raise InputError("Name a run too, whose suite the reference models are evaluated on.")
         problems: list[str] = []
-        ids = [run or _reference(client, source, first, problems) for source, run in runs.items()]
+        ids = [
+            run or reference_run(client, source, first, problems) for source, run in runs.items()
+        ]
         return client.api.comparison(ids).model_copy(update={"problems": problems})
 
 
 def _run_id(client: Client, source: str) -> int | None:
     """None for a reference model."""
-    if source.startswith(("hf:", "random:")) or STORED.fullmatch(source):
+    if source.startswith(PREFIXES) or STORED.fullmatch(source):
         return None
     with suppress(InputError):
         return client.api.run(source).id
@@ -51,7 +53,8 @@ def _run_id(client: Client, source: str) -> int | None:
     return None
 
 
-def _reference(client: Client, source: str, like: int, problems: list[str]) -> int:
+def reference_run(client: Client, source: str, like: int, problems: list[str]) -> int:
+    """A run of that one model, evaluated on another run's benchmarks and held-out tasks."""
     api, info = client.api, client.api.run_info(like)
     if info.suite is None or not info.suite.tasks():
         raise InputError(f"Run {info.name} has no benchmarks to evaluate {source} on.")
@@ -62,7 +65,8 @@ def _reference(client: Client, source: str, like: int, problems: list[str]) -> i
     suite = info.suite.model_copy(update={**cleared, "config": config})
     if not info.mixed_precision:
         suite = suite.with_defaults(nuclei={"mixed_precision": False})
-    saved = _read_reference(api, find_one_checkpoint(source, resolver(api)), suite, info.suite)
+    file = find_one_checkpoint(source, resolver(api), info.suite.reading_options())
+    saved = _read_reference(api, file, suite, info.suite)
     run = client.run(f"reference-{default_run_name(source)}")
     if not info.own:
         suite = suite.renamed(

@@ -36,6 +36,17 @@ class Estimate(BaseModel):
     workers: int = 1
 
 
+def together(runs: dict[str, Estimate]) -> Estimate:
+    first, *others = every = runs.values()
+    if not others:
+        return first
+    jobs = [
+        j.model_copy(update={"file": f"{n}: {j.file}"}) for n, own in runs.items() for j in own.jobs
+    ]
+    sums = {name: sum(getattr(own, name) for own in every) for name in ("disk_bytes", "seconds")}
+    return first.model_copy(update={"jobs": jobs, **sums})
+
+
 def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) -> Estimate:
     draft, scan, run = prepared.draft, prepared.scan, prepared.existing
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()

@@ -1,15 +1,21 @@
-"""Evaluate a run's checkpoints, and wait for its selection."""
+"""Evaluate the checkpoints of a run or of a folder of runs, and wait for the selection."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from histopick.client import Client
+from histopick.client.tracking import NOT_LOGGED, mirrored
+from histopick.errors import InputError
 from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
+from histopick.files import as_paths
 from histopick.reporting import Reporter
-from histopick.schemas.selections import Axis
+from histopick.schemas.selections import Axis, SelectionRequest
+from histopick.trackers import trackers_at
 from histopick.views import Selection
+from histopick.workflows.averages import add_averages
 from histopick.workflows.placement import Placement
-from histopick.workflows.preparation import Source, prepare
+from histopick.workflows.preparation import Source, divide, prepare
 from histopick.workflows.selection import connected
 from histopick.workflows.sharding import score_share
 from histopick.workflows.sweep import sweep
@@ -37,6 +43,8 @@ def evaluate(
     devices: str | int | Sequence[str | int] | None = None,
     results: Source | None = None,
     shard: str | tuple[int, int] | None = None,
+    average: int | None = None,
+    log_to: str | Iterable[str] | None = None,
     client: Client | None = None,
 ) -> Selection:
     """Evaluate every checkpoint, and say which to use. Only what is new is computed.
@@ -48,8 +56,8 @@ def evaluate(
     Data is a path or a registered dataset. In a run that exists, omitted options stay as they are.
 
     Args:
-        checkpoints: Files, folders or `hf:OWNER/NAME`.
-        run: The run's name. By default it is made from the first path.
+        checkpoints: Files, folders or `hf:OWNER/NAME`. Of a folder of runs, it finds the best.
+        run: The run's name. By default it is made from the first path. Of several, their prefix.
         tiles: Unlabelled tiles for the rank metrics.
         benchmarks: Labelled data, by `NAME` or `NAME:METHOD`.
         held_out: The same for tasks with no vote.
@@ -68,15 +76,62 @@ def evaluate(
         devices: A worker for each of `all`, `0,1` or `cpu,cpu`. By default, the first GPU.
         results: A folder that shards write their results to, and that those are gathered from.
         shard: `I/N`, counted from 0: score only that share, into `results`, and pick nothing.
+        average: Also score the mean of the last so many checkpoints, and of those around the
+            recommended one.
+        log_to: `tensorboard:DIR`, `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/RUN_ID`.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
 
     Returns:
         The selection. A file or job that failed stops only itself, and is in its `problems`.
     """
     options, placement = SuiteOptions.among(locals()), Placement.among(locals())
-    if placement.shard:
+    if average is not None and not (type(average) is int and average >= 2):
+        raise InputError(f"An average is of 2 checkpoints or more, and not of {average!r}.")
+    addresses = [] if log_to is None else as_paths(log_to, "A tracker")
+    if placement.shard:  # the gathering averages and logs
         reporter = client.api.reporter if isinstance(client, Client) else Reporter()
         return score_share(checkpoints, options, axis, placement, reporter)
     with connected(client) as client, placement.applied(client.api):
-        prepared = prepare(client, checkpoints, run, options, axis, placement.in_place)
-        return sweep(client, prepared, placement)
+        runs = divide(client, checkpoints, run, options)
+        return evaluate_with(client, runs, options, axis, placement, average, addresses)
+
+
+def evaluate_with(
+    client: Client,
+    runs: dict[str, list[str]],
+    options: SuiteOptions,
+    axis: Axis | None,
+    placement: Placement,
+    average: int | None,
+    addresses: list[str],
+) -> Selection:
+    made, problems = [], []
+    for name, sources in runs.items():
+        trackers = trackers_at(addresses, client.api.home, name if len(runs) > 1 else None)
+        prepared = prepare(client, sources, name, options, axis, placement.in_place)
+        try:
+            made.append(
+                mirrored(client.api, name, trackers, partial(sweep, client, prepared, placement))
+            )
+        except InputError as error:
+            if len(runs) == 1:
+                raise
+            problems.append(f"Run {name}: {error}")
+    if not made:
+        raise InputError(problems[0])
+    selection = made[0] if len(made) == 1 else _best_of(client, made)
+    selection.problems += problems
+    if average:
+        add_averages(client, selection, average)
+    return selection
+
+
+def _best_of(client: Client, made: list[Selection]) -> Selection:
+    first, *others = (client.api.run(str(own.run)).id for own in made)
+    best = Selection.of(
+        client.api.select(SelectionRequest(run=first, others=others, allow_empty=True))
+    )
+    best.problems = [f"Run {own.run}: {problem}" for own in made for problem in own.problems]
+    unlogged = (w for own in made for w in own.warnings if w.startswith(NOT_LOGGED))
+    best.warnings += unlogged
+    return best

@@ -7,21 +7,24 @@ from typing import get_args
 from pydantic import BaseModel
 
 from histopick.client import Client
-from histopick.client.aliases import stored_checkpoint
+from histopick.client.aliases import resolver, stored_checkpoint
+from histopick.encoders.canonical import AVERAGE_OF
 from histopick.encoders.checkpoint import read_checkpoint
+from histopick.encoders.discovery import AVERAGE_PREFIX, find_one_checkpoint
 from histopick.encoders.export import FILES
 from histopick.encoders.export import export as write_export
 from histopick.errors import InputError
 from histopick.files import as_path
 from histopick.schemas.selections import AliasName, Axis, SelectionRequest
 from histopick.text import listed
+from histopick.wording import markdown
 from histopick.workflows.model_card import provenance
 from histopick.workflows.selection import connected
 
 
 class Exported(BaseModel):
-    epoch: int
-    axis: Axis
+    epoch: int | None  # None for an average
+    axis: Axis = "epoch"
     files: list[Path]
 
 
@@ -41,7 +44,7 @@ def export(
         ['README.md', 'config.json', 'model.safetensors']
 
     Args:
-        run: The run's name.
+        run: The run's name, or an average such as `avg:RUN@10..20`.
         output: A folder.
         pick: `recommended`, or the paper's `all_round`, `classification` or `segmentation`.
         epoch: This checkpoint, and not a pick.
@@ -58,6 +61,10 @@ def export(
     if not is_ours and (taken := [name for name in FILES if (output / name).exists()]):
         raise InputError(f"{output} has a {taken[0]} of its own. Give a new folder.")
     with connected(client) as client:
+        if isinstance(run, str) and run.startswith(AVERAGE_PREFIX):
+            if epoch is not None:
+                raise InputError(f"{run} is one model, so it takes no epoch.")
+            return _export_average(client, run, output)
         run_id = client.run(run, create=False).id
         request = SelectionRequest.checked(
             {"run": run_id, "smooth": smooth, "allow_empty": epoch is not None}
@@ -82,3 +89,19 @@ def export(
     card = provenance(info, selection, pick, int(epoch), branch.name)
     files = write_export(branch, output, card)
     return Exported(epoch=epoch, axis=info.axis, files=files)
+
+
+def _export_average(client: Client, source: str, output: Path) -> Exported:
+    file = find_one_checkpoint(source, resolver(client.api))
+    checkpoint = read_checkpoint(file.path, file.label)
+    branch, count = checkpoint.branch("student"), (checkpoint.origin or {})[AVERAGE_OF]
+    for warning in (warnings := checkpoint.reading.warnings()):
+        client.api.reporter.note(warning)
+    facts = [
+        f"This is the mean of the {branch.name}'s weights in {count} checkpoints.",
+        "Their scores are not its own: `histopick compare` measures those.",
+    ]
+    card = f"# {markdown(file.label)}\n\n{' '.join(facts)}\n" + "".join(
+        f"\n- {markdown(w)}\n" for w in warnings
+    )
+    return Exported(epoch=None, files=write_export(branch, output, card))

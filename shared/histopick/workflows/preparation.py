@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from histopick.client import Client
 from histopick.client.aliases import resolver
-from histopick.client.scan import CheckpointScan, default_run_name
+from histopick.client.scan import CheckpointScan
 from histopick.client.suites import SuiteDraft, draft_suite
+from histopick.encoders import factories
 from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import is_features
 from histopick.errors import InputError
@@ -16,6 +17,7 @@ from histopick.evaluation.planning import plan, require_no_pixels
 from histopick.files import as_path, as_paths
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Axis, TableOptions
+from histopick.workflows.run_folders import runs_in
 
 Source = str | os.PathLike[str]
 
@@ -29,24 +31,31 @@ class Prepared:
     changes: list[str]  # warnings of data that has changed since it was packed
 
 
+def divide(
+    client: Client, checkpoints: Source | Iterable[Source], run: str | None, options: SuiteOptions
+) -> dict[str, list[str]]:
+    """The sources of each run, by its name."""
+    run = run if run is None else as_path(run, "The run")
+    factories.allow((how := options.reading_options(None)).model)
+    return runs_in(client.api, as_paths(checkpoints, "A checkpoint"), run, how)
+
+
 def prepare(
     client: Client,
-    checkpoints: Source | Iterable[Source],
-    run: str | None,
+    sources: list[str],
+    name: str,
     options: SuiteOptions,
     axis: Axis | None = None,
     in_place: bool | None = None,
     *,
     may_be_empty: bool = False,
 ) -> Prepared:
-    if not (sources := as_paths(checkpoints, "A checkpoint")):
-        raise InputError("Give at least one checkpoint.")
     api, axis = client.api, TableOptions.checked({"axis": axis}).axis
-    files = [] if may_be_empty else find_checkpoints(sources, resolver(api))
-    name = default_run_name(sources[0]) if run is None else as_path(run, "The run")
     found = api.own_run(name)
     existing = api.run_info(found.id) if found else None
     current = existing.suite if existing else None
+    how = options.reading_options(current)
+    files = [] if may_be_empty else find_checkpoints(sources, resolver(api), how)
     has_features = any(is_features(file.path.name) for file in files)
     options = options.for_features(current, api.reporter) if has_features else options
     draft = draft_suite(api, current, options)
@@ -54,7 +63,7 @@ def prepare(
         require_no_pixels(plan(draft.suite, draft.manifests(), "float32"))
     _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
     for description in draft.descriptions():
-        api.reporter.note(description)
+        api.reporter.note_once(description)
     for dropped in sorted({*current.tasks()} - {*draft.suite.tasks()}) if current else ():
         api.reporter.note(f"{dropped} leaves the suite. Its scores return if you add it again.")
     for warning in (changes := draft.changes()):
@@ -79,4 +88,4 @@ def _require_a_benchmark(draft: SuiteDraft, *, lenient: bool) -> None:
             "(add one, or leave out --mpp)."
         )
     if suite.tiles is None and not lenient:
-        draft.api.reporter.note("The paper's picks need rank metrics too: give --tiles DATA.")
+        draft.api.reporter.note_once("The paper's picks need rank metrics too: give --tiles DATA.")

@@ -1,15 +1,23 @@
-"""A selection from a table, or from a run."""
+"""A selection from tables, trackers or runs."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from csv import DictReader
+from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histopick.errors import InputError, NotFoundError
-from histopick.schemas.selections import Axis, ColumnNames, TableOptions
+from histopick.schemas.selections import Axis, ColumnNames, SelectionRequest, TableOptions
 from histopick.selection.selecting import make_selection, required
-from histopick.tables.reading import read_table
+from histopick.selection.verdict import choose
+from histopick.tables.reading import read_table, read_tables
+from histopick.tables.records import records_from_rows
+from histopick.tables.sources import named_sources
+from histopick.tables.table import MetricTable
+from histopick.trackers import address_of, is_an_address, read_history
 from histopick.views import Selection
 
 if TYPE_CHECKING:
@@ -27,15 +35,20 @@ def select(
     ignore: ColumnNames = (),
     lower: ColumnNames = (),
     axis: Axis | None = None,
+    client: "Client | None" = None,
 ) -> Selection:
-    """Recommend a checkpoint, and make the paper's picks, from scores that you have.
+    """Recommend a checkpoint, of one run or of several, from the scores so far.
 
         >>> table = {"epoch": [10, 20, 30, 40], "crc_f1": [0.70, 0.88, 0.91, 0.62]}
         >>> histopick.select(table).recommended.epoch
         30
+        >>> worse = {"epoch": [10, 20], "crc_f1": [0.60, 0.65]}
+        >>> histopick.select({"lr1": table, "lr2": worse}).recommended.run
+        'lr1'
 
     Args:
-        table: A path, a mapping of columns or a DataFrame. A column's name gives its role.
+        table: A path, a mapping of columns, a DataFrame, a tracker or a run's name. A column's
+            name gives its role. For several runs, a list of those, or a mapping of them by name.
         smooth: Make the paper's picks from denoised curves.
         classification: Columns that are classification scores, whatever their names.
         segmentation: The same for segmentation scores.
@@ -44,18 +57,69 @@ def select(
         ignore: Columns, or benchmarks, with no vote.
         lower: Columns in which lower is better.
         axis: Whether rows go by `epoch` or by `step`.
+        client: For runs. By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
-    metrics = read_table(table, TableOptions.among(locals()))
-    return Selection.of(required(make_selection(metrics, smooth=smooth)))
+    options, sources = TableOptions.among(locals()), named_sources(table)
+    with ExitStack() as stack:
+        runs = {}
+        if maybe_runs := {n: source for n, source in sources.items() if not is_a_table(source)}:
+            client = stack.enter_context(connected(client))
+            client.flush()
+            runs = {n: run for n, s in maybe_runs.items() if (run := _run_or_events(client, s))}
+        if client and len(runs) == len(sources):
+            first, *others = (run.id for run in runs.values())
+            request = {"run": first, "others": others, "smooth": smooth, **dict(options)}
+            return Selection.of(client.api.select(SelectionRequest.checked(request)))
+        tables: dict[str, MetricTable] = {}
+        for name, source in sources.items():
+            found = (
+                {"": _table_of(client, runs[name], options)}
+                if client and name in runs
+                else read_tables(tabular(source), options)
+            )
+            for part, own in found.items():
+                is_its_name = part and len(sources) == 1
+                tables[part if is_its_name else f"{name} {part}" if len(found) > 1 else name] = own
+    return Selection.of(
+        required(choose(tables, lambda n: make_selection(tables[n], smooth=smooth)))
+    )
+
+
+def tabular(source: Any) -> Any:
+    """A tracker's records, or else the source as it is."""
+    return read_history(address) if (address := address_of(source)) else source
+
+
+def _run_or_events(client: "Client", source: str) -> "Run | None":
+    """None if there is no such run, but a folder of that name with TensorBoard's events."""
+    try:
+        return run_named(client, source)
+    except InputError:
+        if address_of(source):
+            return None
+        raise
+
+
+def _table_of(client: "Client", run: "Run", options: TableOptions) -> MetricTable:
+    """To set beside a file's. Only what was reported to the run can be like that."""
+    text = client.api.http.send("GET", f"/runs/{run.id}/metrics.csv").text
+    table = read_table(records_from_rows(run.name, DictReader(StringIO(text))), options)
+    for evaluation in client.api.run_info(run.id).evaluations:
+        for name in evaluation.scoring.metric_names(evaluation.name, evaluation.votes).values():
+            if column := table.columns.get(name):
+                table.columns[name] = replace(column, protocol=evaluation.protocol.measurement())
+    return table
 
 
 def is_a_table(source: object) -> bool:
     """Or else a run. A folder often has its run's name, so only a file wins over that."""
-    if not isinstance(source, str):
+    if not isinstance(source, str) or is_an_address(source):
         return True
     path = Path(source)
-    looks_like_a_path = source.count("/") > 1 or source.startswith((".", os.sep))
-    if looks_like_a_path and path.is_dir():
+    looks_like_a_path = (
+        source.count("/") > 1 or source.startswith((".", os.sep)) or source.endswith("/")
+    )
+    if looks_like_a_path and path.is_dir() and not address_of(source):
         raise InputError(
             f"{source} is a folder. To pick among checkpoints, use `histopick evaluate`."
         )

@@ -14,7 +14,7 @@ from histopick.schemas.selections import Axis, PickName
 from histopick.text import counted
 from histopick.views import Selection
 from histopick.workflows.placement import Placement
-from histopick.workflows.preparation import Source, prepare
+from histopick.workflows.preparation import Source, divide, prepare
 from histopick.workflows.sweep import sweep
 
 _PREFIX = "histopick-shard-"
@@ -33,19 +33,22 @@ def score_share(
     number, count = placement.shard or (0, 1)
     remove_abandoned(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))
     with tempfile.TemporaryDirectory(prefix=_PREFIX) as home, PrivateClient(Path(home)) as client:
-        client.api.reporter, problems = reporter, []
+        client.api.reporter, problems, taken, seen = reporter, [], 0, 0
         with placement.applied(client.api):
-            try:
-                prepared = prepare(client, checkpoints, "shard", options, axis, in_place=True)
-            except NotFoundError as error:
-                raise NotFoundError(f"{error} A shard has no home, so give it paths.") from None
-            scan = prepared.scan
-            scan.files, scan.is_a_share = scan.files[number::count], True
-            prepared.draft.leave_out_held_out()  # only the picks get those
-            if scan.files and prepared.draft.suite.dataset_names():
-                problems = sweep(client, prepared, placement).problems
+            for name, sources in divide(client, checkpoints, "shard", options).items():
+                try:
+                    prepared = prepare(client, sources, name, options, axis, in_place=True)
+                except NotFoundError as error:
+                    raise NotFoundError(f"{error} A shard has no home, so give it paths.") from None
+                scan, first = prepared.scan, (number - seen) % count
+                seen += len(scan.files)
+                scan.files, scan.is_a_share = scan.files[first::count], True
+                taken += len(scan.files)
+                prepared.draft.leave_out_held_out()  # only the picks get those
+                if scan.files and prepared.draft.suite.dataset_names():
+                    problems += sweep(client, prepared, placement).problems
     note = (
-        f"Shard {number}/{count} had {counted(len(scan.files), 'checkpoint')}, and its results are "
+        f"Shard {number}/{count} had {counted(taken, 'checkpoint')}, and its results are "
         f"in {placement.results}. Gather them with the same command, without --shard."
     )
     return Selection(

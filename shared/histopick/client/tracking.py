@@ -1,0 +1,96 @@
+"""Copy a run's scores to a tracker as they land. Whatever befalls the tracker, the run goes on."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from histopick.client.api import Api
+from histopick.schemas.selections import Selection
+from histopick.trackers.base import PREFIX, Points, Summary, Tracker
+from histopick.wording import grounds, headline
+
+S = TypeVar("S", bound=Selection)
+
+EVERY_SECONDS, LAST_WAIT_SECONDS = 5.0, 60.0
+NOT_LOGGED = "Not everything was logged to"
+
+
+class Mirror:
+    def __init__(self, api: Api, run: str, address: str, tracker: Tracker) -> None:
+        self._api, self._run, self._address, self._tracker = api, run, address, tracker
+        self._ending, self._written = threading.Event(), dict[tuple[str, int], float]()
+        self._summary: Summary = {}
+        self._failure: str | None = "it does not answer"  # of the last attempt
+        self._thread = threading.Thread(target=self._follow, name="tracker", daemon=True)
+        self._thread.start()
+
+    def end(self, selection: Selection | None) -> str | None:
+        """Gives a warning if the tracker lacks something."""
+        if selection and (best := selection.recommended):
+            text = " ".join([f"{headline(selection, best)}.", *grounds(selection, best)])
+            self._summary = {f"recommended_{selection.axis}": best.epoch, "recommendation": text}
+        self._ending.set()
+        self._thread.join(LAST_WAIT_SECONDS if selection else 1)
+        if failure := "it does not answer" if self._thread.is_alive() else self._failure:
+            return (
+                f"{NOT_LOGGED} {self._address}: {failure}. The scores are kept, so "
+                "run the same command again to log them."
+            )
+        return None
+
+    def _follow(self) -> None:
+        while True:
+            is_last = self._ending.wait(EVERY_SECONDS)
+            try:
+                if (points := self._points()) != self._written or is_last:
+                    self._tracker.write(points, self._summary)
+                    self._written = dict(points)
+                if is_last:
+                    self._tracker.close()
+                self._failure = None
+            except Exception as error:  # each library has errors of its own
+                self._failure = (str(error).strip().partition("\n")[0] or repr(error))[:300].rstrip(
+                    "."
+                )
+                if not is_last:
+                    self._api.reporter.note_once(
+                        f"Logging to {self._address} fails, and is tried again later."
+                    )
+            if is_last:
+                return
+
+    def _points(self) -> Points:
+        """Each computed score at its checkpoint's step or, if some have none, at its epoch."""
+        if (run := self._api.own_run(self._run)) is None:
+            return {}
+        info, checkpoints = self._api.run_info(run.id), self._api.checkpoints(run.id)
+        has_steps = all(
+            checkpoint.step is not None for checkpoint in checkpoints if checkpoint.weights
+        )
+        names = {e.name: e.scoring.metric_names(e.name, e.votes) for e in info.evaluations}
+        points: dict[tuple[str, int], float] = {}
+        for checkpoint in checkpoints:
+            step = (
+                checkpoint.step if has_steps and checkpoint.step is not None else checkpoint.epoch
+            )
+            own = {
+                name: value
+                for evaluation, result in checkpoint.results.items()
+                for score, name in names.get(evaluation, {}).items()
+                if (value := result.scores.get(score)) is not None
+            }
+            own |= {"epoch": checkpoint.epoch} if own and info.axis == "epoch" else {}
+            points |= {(PREFIX + name, step): value for name, value in own.items()}
+        return points
+
+
+def mirrored(api: Api, run: str, trackers: Mapping[str, Tracker], work: Callable[[], S]) -> S:
+    """The selection that `work` makes, with a warning for each tracker that lacks something."""
+    mirrors = [Mirror(api, run, address, tracker) for address, tracker in trackers.items()]
+    selection = None
+    try:
+        selection = work()
+    finally:
+        warnings = [mirror.end(selection) for mirror in mirrors]
+    selection.warnings += filter(None, warnings)
+    return selection

@@ -1,0 +1,52 @@
+"""A callback for Lightning."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from histopick.client import Client
+from histopick.integrations.recorder import Recording
+
+__all__ = ["HistopickCallback"]
+
+
+class HistopickCallback(Callback):
+    """Log each checkpoint that `fit` saves.
+
+        >>> from histopick.integrations.lightning import HistopickCallback
+        >>> callbacks = [HistopickCallback("luad", benchmarks={"crc": "tiles"})]  # for the Trainer
+
+    Args:
+        run: The run's name.
+        stop_on_advice: End training, at a save, once histopick advises it.
+        client: By default, one for `HISTOPICK_URL` or else for this machine's home.
+        suite: The arguments of `Run.set_suite`. Without any, the run keeps the suite that it has.
+    """
+
+    def __init__(
+        self, run: str, *, stop_on_advice: bool = False, client: Client | None = None, **suite: Any
+    ) -> None:
+        self._recording = Recording(run, suite, client, stop_on_advice)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recording.start(is_rank_0=trainer.is_global_zero)
+        save = trainer.save_checkpoint
+
+        # No hook is told of a saved file, and `on_save_checkpoint` is skipped for weights alone.
+        def save_and_log(filepath: Any, *arguments: Any, **options: Any) -> None:
+            save(filepath, *arguments, **options)
+            stop = self._recording.saved(filepath, trainer.global_step)
+            if self._recording.stop_on_advice:
+                trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stop, all=False)
+
+        vars(trainer)["save_checkpoint"] = save_and_log
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        vars(trainer).pop("save_checkpoint", None)
+        self._recording.end(wait=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        vars(trainer).pop("save_checkpoint", None)
+        self._recording.end(wait=False)

@@ -1,0 +1,115 @@
+"""The checkpoints that several runs put forward, and the scores by which they can be compared."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from histopick.arrays import Array
+from histopick.errors import InputError
+from histopick.schemas.selections import Recommendation
+from histopick.selection.curves import Curves
+from histopick.selection.posterior import Posterior, posterior_of
+from histopick.selection.recommendation import recommend
+from histopick.tables.names import key
+from histopick.tables.table import Column, MetricTable
+from histopick.text import listed, truncated_list
+
+
+@dataclass(frozen=True)
+class Entrant:
+    run: str
+    posterior: Posterior
+    recommended: Recommendation
+
+    @property
+    def table(self) -> MetricTable:
+        return self.posterior.curves.table
+
+    @cached_property
+    def row(self) -> int:
+        return self.table.epochs.index(self.recommended.epoch)
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        return {key(name): column for name, column in self.table.columns.items()}
+
+    @cached_property
+    def units(self) -> dict[str, float]:
+        """Of the benchmarks that chose its checkpoint."""
+        pairs = zip(self.posterior.benchmarks, self.posterior.units, strict=True)
+        return {key(column.name): unit for column, unit in pairs}
+
+
+@dataclass(frozen=True)
+class Field:
+    entrants: list[Entrant]
+    unscored: list[str]  # the runs that have nobody to put forward
+
+    @classmethod
+    def of(cls, tables: Mapping[str, MetricTable]) -> "Field":
+        posteriors = {run: posterior_of(Curves(table)) for run, table in tables.items()}
+        entrants = [Entrant(run, own, recommend(own)) for run, own in posteriors.items() if own]
+        return cls(entrants, [run for run, own in posteriors.items() if not own])
+
+    @cached_property
+    def benchmarks(self) -> list[str]:
+        """The keys of those that every run has, measured alike."""
+        shared = [name for name in self._obstacles if not self._obstacles[name]]
+        if not shared:
+            raise InputError(
+                "These runs cannot be compared, since no benchmark was measured alike in all: "
+                f"{truncated_list(self._obstacles.values(), 3, '; ')}. Evaluate them on one suite."
+            )
+        return shared
+
+    @cached_property
+    def units(self) -> Array:
+        return np.median(
+            [[e.units[name] for name in self.benchmarks] for e in self.entrants], axis=0
+        )
+
+    @property
+    def unit(self) -> float:
+        """What turns a mean of scores in common units back into their own, if they share one."""
+        return 1.0 if np.ptp(self.units) else float(self.units[0])
+
+    def is_alike(self, name: str) -> bool:
+        first, *others = (entrant.columns.get(name) for entrant in self.entrants)
+        return first is not None and all(
+            c and (c.protocol, c.direction) == (first.protocol, first.direction) for c in others
+        )
+
+    def warnings(self) -> Iterator[str]:
+        if self.unscored:
+            yield f"Left out {truncated_list(self.unscored)}, with no benchmark score."
+        for obstacle in filter(None, self._obstacles.values()):
+            yield f"The choice among runs leaves out a benchmark: {obstacle}."
+        scored = {e.run: e.table.branch for e in self.entrants}
+        if {"student", "teacher"} <= {*scored.values()}:
+            teachers = truncated_list(run for run, name in scored.items() if name == "teacher")
+            yield f"For {teachers} the teacher was scored, and elsewhere the student."
+
+    @cached_property
+    def _obstacles(self) -> dict[str, str | None]:
+        every = {name: e.columns[name].name for e in self.entrants for name in e.units}
+        return {name: self._obstacle(name, spelling) for name, spelling in every.items()}
+
+    def _obstacle(self, name: str, spelling: str) -> str | None:
+        if lacking := [e.run for e in self.entrants if name not in e.units]:
+            return f"{spelling} has no vote in {truncated_list(lacking)}"
+        if self.is_alike(name):
+            return None
+        first, *others = self.entrants
+        usual = first.columns[name]
+        for other in others:
+            own, both = other.columns[name].protocol, f"{first.run} and {other.run}"
+            if (own is None) != (usual.protocol is None):
+                return f"{spelling} was computed by histopick for only one of {both}"
+            if own and usual.protocol and own != usual.protocol:
+                parts = [
+                    k for k in {**own, **usual.protocol} if own.get(k) != usual.protocol.get(k)
+                ]
+                return f"the protocols of {spelling} in {both} differ in {listed(parts)}"
+        return f"{spelling} is not better the same way in every run"

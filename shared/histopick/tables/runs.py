@@ -1,0 +1,112 @@
+"""A table of several runs, seeds or folds, taken apart."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+from histopick.schemas.selections import TableOptions
+from histopick.tables import names
+from histopick.tables.records import Records
+from histopick.text import truncated_list
+
+RUN_KEYS = ("run", "run_name", "experiment", "model", "branch", "run_id")
+REPLICATE_KEYS = ("seed", "fold")
+
+
+def by_column(records: Records, keys: Iterable[str], index: str | None) -> dict[str, Records]:
+    """A part for each run or seed that those columns name, or else the whole under no name."""
+    parts = {"": records}
+    for column in filter(None, map(records.find, keys)):
+        divided = {name: _by_value(part, column) for name, part in parts.items()}
+        if any(_run_side_by_side([*own.values()], index) for own in divided.values()):
+            parts = {
+                f"{name} {value}".strip(): part
+                for name, own in divided.items()
+                for value, part in own.items()
+            }
+            continue
+        for name, own in divided.items():
+            if len(own) > 1 and any(len(part.rows) > 1 for part in own.values()):
+                parts[name].warnings.append(
+                    f"{column} {truncated_list(own)} follow one another, so they are taken as one "
+                    "run that was resumed."
+                )
+    return parts
+
+
+def by_wandb_column(records: Records, options: TableOptions) -> dict[str, Records]:
+    """Weights & Biases exports `RUN - METRIC`, mostly with `__MIN` and `__MAX` twins."""
+    present = {column.lower() for column in records.columns}
+    columns = [c for c in records.columns if not c.lower().endswith(("__min", "__max"))]
+    twinned = [c for c in columns if " - " in c and f"{c.lower()}__min" in present]
+    runs = dict.fromkeys(c.rpartition(" - ")[0] for c in twinned) or _bare_runs(records, options)
+    if not runs:
+        return {"": records}
+    common = {c: c for c in columns if c.rpartition(" - ")[0] not in runs}
+    parts = {}
+    for run in runs:
+        own = {c: c.rpartition(" - ")[2] for c in columns if c.rpartition(" - ")[0] == run}
+        renamed = common | own
+        rows = [
+            (line, {renamed[name]: cell for name, cell in row.items() if name in renamed})
+            for line, row in records.rows
+            if len(runs) == 1 or not own.keys().isdisjoint(row)
+        ]
+        parts[run] = _part(records, rows, [*dict.fromkeys(renamed.values())])
+    return parts
+
+
+def _bare_runs(records: Records, options: TableOptions) -> dict[str, None]:
+    """Without the twins, `A - f1` and `B - f1` may be runs or benchmarks. It says which it took."""
+    flagged = {*map(names.key, options.classification + options.segmentation + options.other)}
+    is_wandbs = not {"Step", "trainer/global_step"}.isdisjoint(records.columns)
+    owners, is_stated = defaultdict(list), True
+    for column in records.columns:
+        owner, _, metric = column.rpartition(" - ")
+        is_flagged = not flagged.isdisjoint(map(names.key, (column, metric)))
+        if owner and (is_flagged or names.meaning(metric).role != "ignored"):
+            owners[metric].append(owner)
+            is_stated &= names.key(column) in flagged
+    every = dict.fromkeys(owner for runs in owners.values() for owner in runs)
+    shared = [metric for metric, runs in owners.items() if len(runs) > 1]
+    # `crc_f1` names its benchmark, so what stands before it is a run.
+    if len(every) > 1 and (is_wandbs or any(map(names.dataset_of, shared))) and not is_stated:
+        records.warnings.append(
+            f"{truncated_list(every)} were taken for runs. If they are benchmarks, join each to "
+            "its score's name with _."
+        )
+        return every
+    if shared:
+        records.warnings.append(
+            f"{truncated_list(every)} were taken for benchmarks. If they are runs, name their "
+            "benchmark too, as in `RUN - crc_f1`."
+        )
+    return {}
+
+
+def _by_value(records: Records, column: str) -> dict[str, Records]:
+    rows, value = defaultdict(list), next((r[column] for _, r in records.rows if column in r), "")
+    for line, row in records.rows:
+        value = row.get(column, value)  # a spreadsheet's merged cell fills only its first row
+        rows[value].append((line, {name: cell for name, cell in row.items() if name != column}))
+    others = [name for name in records.columns if name != column]
+    return {value: _part(records, own, others) for value, own in rows.items()}
+
+
+def _part(records: Records, rows: list[tuple[int, dict[str, str]]], columns: list[str]) -> Records:
+    return replace(records, rows=rows, columns=columns, warnings=[*records.warnings])
+
+
+def _run_side_by_side(parts: list[Records], index: str | None) -> bool:
+    """Or else the column only names each checkpoint, or each stretch of a resumed run."""
+    if index is None:
+        return len(parts) > 1
+    cells = [{row[index] for _, row in part.rows if index in row} for part in parts]
+    if sum(map(len, cells)) > len(set().union(*cells)):
+        return True
+    with suppress(ValueError):
+        spans = sorted((min(map(float, own)), max(map(float, own))) for own in cells if own)
+        return any(start <= end for (_, end), (start, _) in pairwise(spans))
+    return any(len(own) > 1 for own in cells) and len(parts) > 1

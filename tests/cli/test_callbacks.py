@@ -1,0 +1,83 @@
+"""In real loops of Lightning and of transformers' Trainer."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import histopick
+from histopick.integrations import recorder
+from tests import miniatures as small
+from tools.servers import free_port
+
+
+@pytest.fixture
+def held_up(monkeypatch):
+    """Nothing is logged until training has ended, which so cannot have waited for it."""
+    has_ended, log, close = threading.Event(), recorder.Recorder._log, recorder.Recorder.close
+    monkeypatch.setattr(recorder.Recorder, "_log", lambda *a: has_ended.wait(60) and log(*a))
+    monkeypatch.setattr(
+        recorder.Recorder, "close", lambda *a, **k: (has_ended.set(), close(*a, **k))
+    )
+
+
+def test_lightning_logs_files_that_it_has_since_deleted(client, tiles, tmp_path, held_up):
+    from tests.trainers.with_callbacks import fit_lightning
+
+    callback = histopick.integrations.lightning.HistopickCallback("lit", benchmarks={"crc": tiles})
+    features = fit_lightning(tmp_path, callback, steps=6)
+    checkpoints = client.api.checkpoints(client.run("lit").id)
+    assert [(c.epoch, c.file, "crc" in c.results) for c in checkpoints] == [
+        (2, None, True),
+        (4, None, True),
+        (6, "epoch=0-step=6.ckpt", True),
+    ]
+    for step in (2, 6):
+        small.assert_same(histopick.encoders.load(f"lit@{step}")(small.IMAGES), features[step])
+
+
+def test_the_trainer_logs_folders_that_it_has_since_deleted(client, tiles, tmp_path, held_up):
+    from tests.trainers.with_callbacks import train_transformers
+
+    callback = histopick.integrations.transformers.HistopickCallback(
+        "hf", benchmarks={"crc": tiles}
+    )
+    trainer = train_transformers(tmp_path, callback, steps=4)
+    selection = client.run("hf").select()
+    assert (selection.axis, selection.table["epoch"], None in selection.table["crc_f1"]) == (
+        "step",
+        [2, 4],
+        False,
+    )
+    expected = trainer.model.eval().vit(small.IMAGES).last_hidden_state[:, 0]
+    small.assert_same(histopick.encoders.load("hf@4")(small.IMAGES), expected)
+    assert not torch.allclose(histopick.encoders.load("hf@2")(small.IMAGES), expected)
+
+
+def test_two_ranks_log_once_and_both_stop_on_advice(client, tmp_path):
+    for name in ("lightning", "transformers"):
+        for step in range(1, 21):  # long past its peak
+            client.run(name).log_checkpoint(
+                step=step, metrics={"crc_f1": 0.9 - (step - 5) ** 2 / 999}
+            )
+        assert client.run(name).select().advice.stop
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    done = subprocess.run(
+        [*launch, "-m", "tests.trainers.with_callbacks", tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("histopick stops training") == 2
+    assert sorted(file.read_text() for file in tmp_path.glob("rank*")) == ["2 2"] * 2
+    assert [c.epoch for c in client.api.checkpoints(client.run("lightning").id) if c.weights] == [2]
