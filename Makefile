@@ -75,7 +75,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: bench-sweep bench-in_place bench-devices bench-busy bench-probes bench-verdicts bench-averaging bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
+bench: bench-sweep bench-in_place bench-devices bench-busy bench-probes bench-verdicts bench-averaging bench-importing bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
 	bench-training bench-held_out bench-miso bench-selection bench-advice bench-dashboard bench-claims
 
 # These, and bench-real_probes, read real data from HISTOPICK_TEST_DATA.

@@ -45,7 +45,7 @@ def open_lab(platform: Platform, page: Page, runs: int) -> None:
 
 
 def draw(page: Page, url: str) -> None:
-    """Until the last chart is on its canvas."""
+    """Until the last chart is drawn."""
     page.goto(url)
     page.locator("body[data-drawn]").wait_for()
 
@@ -59,7 +59,7 @@ with scratch_home() as folder, running_servers() as servers, chromium() as brows
         open_lab(many, second, 10_000)
         short, long = (lambda n=n: draw(first, f"{few.url}/runs/{n}") for n in (1, 2))
         short()
-        report("A run of 500 checkpoints, over one of 50", ratios(long, short, 5), at_most=2)
+        report("A run of 500 checkpoints, over one of 50", ratios(long, short, 9), at_most=1.5)
         report(
             "A run of 500 checkpoints, drawn", [seconds(long) for _ in range(5)], " s", at_most=1
         )

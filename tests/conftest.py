@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from histopick.environment import limits
 from tests import forking
+from tools.browser import chromium
 from tools.servers import missing_programs, running_servers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -65,3 +67,11 @@ def set_limit(monkeypatch):
 
     yield set_limit
     limits.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium") and not os.environ.get("CI"):
+        pytest.skip("chromium is not on the PATH")
+    with chromium() as browser:
+        yield browser

@@ -1,5 +1,6 @@
 """A device that takes 1 ms a tile and no CPU, behind the worker of a GPU.
 
+As with CUDA, a batch is queued at once, and the caller waits only when it fetches the features.
 All else is real: reading weights and tiles, LiDAR's views, the staging copy, heads and the ledger.
 """
 
@@ -24,19 +25,23 @@ def install() -> None:
     noise = np.random.default_rng(1).normal(size=(BATCH_TILES["cuda"], WIDTH)).astype(np.float32)
 
     def run(self, model, tiles, on_tiles):
+        done_at = 0.0
+
         def apply(batch):
+            nonlocal done_at
             self._to_device(batch)
-            with FileLock(log.with_suffix(".lock")), log.open("a") as file:  # there is one device
-                started = time.time()
-                looks = batch[:, ::56, ::56].reshape(len(batch), -1) / np.float32(255)
-                features = torch.from_numpy(looks @ mixing + noise[: len(batch)])
-                time.sleep(max(0, started + len(batch) * SECONDS_A_TILE - time.time()))
-                print(started, len(batch) * SECONDS_A_TILE, file=file)
+            looks = batch[:, ::56, ::56].reshape(len(batch), -1) / np.float32(255)
+            started, seconds = max(time.time(), done_at), len(batch) * SECONDS_A_TILE
+            done_at = started + seconds
+            print(started, seconds, file=file)
             on_tiles(len(batch))
-            return features
+            return torch.from_numpy(looks @ mixing + noise[: len(batch)])
 
         self.batch_tiles = BATCH_TILES["cuda"]
-        return torch.cat([*self._in_turn(apply, tiles)]).numpy()
+        with FileLock(log.with_suffix(".lock")), log.open("a") as file:  # there is one device
+            features = torch.cat([*self._in_turn(apply, tiles)]).numpy()
+            time.sleep(max(0, done_at - time.time()))
+        return features
 
     Embedder.run = run
     evaluate.worker_device = lambda pool: torch.device("cpu")

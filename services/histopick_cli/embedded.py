@@ -2,6 +2,7 @@
 
 import atexit
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -12,13 +13,14 @@ from pathlib import Path
 import uvicorn
 
 from histopick.devices import Device
-from histopick.errors import UnavailableError
+from histopick.errors import InputError, UnavailableError
 from histopick.evaluation.result_files import StoredResult
-from histopick.files import Chunks
+from histopick.files import Chunks, is_read_only, scratch_folder
 from histopick.schemas.settings import Pool
 from histopick_cli.server import create_app
 from histopick_registry.upkeep import reconcile_due
 from histopick_store.access import Caller
+from histopick_store.database import copy_database
 from histopick_store.keeping import add_result, has_result, put_artifacts
 from histopick_store.pools import default_pool
 from histopick_store.settings import StoreSettings
@@ -35,8 +37,14 @@ class EmbeddedServer:
 
     def __init__(self, home: Path) -> None:
         # A server's variables may be set in this shell too; they are not this home's.
-        self._store = Store(StoreSettings(home=home, database_url=None, s3_endpoint=None)).open()
+        self._home, self._is_read_only = home, is_read_only(home)
+        own = _stand_in_for(home) if self._is_read_only else home
+        self._store = Store(StoreSettings(home=own, database_url=None, s3_endpoint=None)).open()
         caller = replace(local_caller(self._store), in_process=True)
+        if self._is_read_only:
+            refusal = f"HISTOPICK_HOME ({home}) is read-only, so nothing in it can be changed."
+            caller = replace(caller, role="reader", refusal=refusal)
+        self._caller = caller
         self._team = caller.team_id
         reconcile_due(self._store)  # there is no upkeep here to move the aliases
         self._hire([])
@@ -83,6 +91,7 @@ class EmbeddedServer:
         return default_pool(self._store.settings)
 
     def put_chunks(self, chunks: Chunks) -> str:
+        self._caller.require("writer")
         return self._store.blobs.put_chunks(self._team, chunks)
 
     def has_result(self, weights: str, protocol: str) -> bool:
@@ -101,20 +110,31 @@ class EmbeddedServer:
         with _lock:
             self.clients -= 1
             if not self.clients:
-                del _running[self._store.settings.home]
+                del _running[self._home]
                 atexit.unregister(self._stop)
                 self._stop()
 
     def _hire(self, devices: Sequence[Device]) -> None:
         self._devices = devices
         self._workers = LocalWorkers(self._store, devices, is_the_users_own=True)
-        self._store.wake = self._workers.wake
+        if not self._is_read_only:
+            self._store.wake = self._workers.wake
 
     def _stop(self) -> None:
         self._workers.stop()
         self._server.should_exit = True
         self._thread.join()
         self._store.engine.dispose()
+
+
+def _stand_in_for(home: Path) -> Path:
+    """A temporary home with its blobs and a copy of its database, which may need upgrading."""
+    own = Path(tempfile.mkdtemp(dir=scratch_folder(home)))
+    if not (database := StoreSettings(home=home).database_path).exists():
+        raise InputError(f"HISTOPICK_HOME ({home}) is read-only, and holds no database.")
+    copy_database(database, own)
+    (own / "blobs").symlink_to(home / "blobs")
+    return own
 
 
 def launch(home: Path) -> EmbeddedServer:

@@ -7,7 +7,16 @@ from typing import NoReturn
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
 from histopick.text import counted, truncated_list
-from histopick.wording import grounds, headline, number, on_averages, ranges, signed, standings
+from histopick.wording import (
+    grounds,
+    headline,
+    number,
+    on_averages,
+    on_stopped,
+    ranges,
+    signed,
+    standings,
+)
 from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
 
 MAX_ROWS = 60
@@ -31,6 +40,9 @@ def print_selection(selection: Selection) -> None:
         _print_use(selection, best)
     else:
         _print_run(selection)
+    if selection.stopped and not (selection.problems or selection.runs):
+        stopped = on_stopped(selection.stopped, selection.axis)
+        say(f"\nUnfinished: {stopped} See `histopick job list`, or evaluate again.", "bold yellow")
     if selection.provisional:
         say("\nProvisional: jobs that could move a pick are still due.", "bold yellow")
 

@@ -2,12 +2,23 @@
 
 const views = [];
 
+// As `fitted` in charts/rendering.py.
+function fitted(spec, width) {
+  spec.params = [{ name: "room", value: width }];
+  const panels = spec.usermeta;
+  if (!panels) return { ...spec, width, autosize: { type: "fit-x", contains: "padding" } };
+  spec.columns = Math.max(1, Math.min(panels.most, Math.floor(width / panels.least)));
+  spec.config.view.continuousWidth = Math.min(420, Math.floor(width / spec.columns) - panels.margin);
+  return spec;
+}
+
 async function drawCharts() {
   views.splice(0).forEach((view) => view.finalize());
   for (const element of document.querySelectorAll("[data-chart]")) {
     try {
-      const options = { actions: false, ast: true, mode: "vega-lite", renderer: "canvas" };
-      views.push(await vegaEmbed(element, JSON.parse(element.dataset.chart), options));
+      const options = { actions: false, ast: true, mode: "vega-lite", renderer: "svg" };
+      const spec = fitted(JSON.parse(element.dataset.chart), element.clientWidth);
+      views.push(await vegaEmbed(element, spec, options));
       element.classList.add("ready");
     } catch (error) {
       element.textContent = "This chart could not be drawn. Its numbers are under Scores.";
@@ -79,6 +90,21 @@ document.addEventListener("change", async ({ target }) => {
   document.body.setAttribute("aria-busy", "true");
   await update(location.href);
   document.body.removeAttribute("aria-busy");
+});
+
+// A double click would send a form twice, and show only the second answer.
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (event.target.dataset.sent) event.preventDefault();
+  event.target.dataset.sent = "true";
+});
+addEventListener("pageshow", () => document.querySelectorAll("[data-sent]").forEach((form) => delete form.dataset.sent));
+
+let drawnWidth = innerWidth;
+let resizing;
+addEventListener("resize", () => {
+  clearTimeout(resizing);
+  if (innerWidth !== drawnWidth) resizing = setTimeout(() => ((drawnWidth = innerWidth), drawCharts()), 200);
 });
 
 drawCharts();

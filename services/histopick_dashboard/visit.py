@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from histopick import pages
 from histopick.schemas.common import Page, from_reply
+from histopick.schemas.teams import Identity
 from histopick_store.web.routing import TOKEN_COOKIE
 
 M = TypeVar("M", bound=BaseModel)
@@ -39,6 +40,7 @@ def templates() -> Environment:
 @dataclass
 class _Visit:
     request: Request
+    me: Identity | None = None
 
     async def send(
         self, method: str, path: str, token: str = "", **options: Any
@@ -75,7 +77,7 @@ class _Visit:
         return dict(parse_qsl((await self.request.body()).decode(errors="replace")))
 
     def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        values |= {"path": self.request.url.path, "query": self.query}
+        values |= {"path": self.request.url.path, "query": self.query, "me": self.me}
         values["signed_in"] = TOKEN_COOKIE in self.request.cookies
         return HTMLResponse(templates().get_template(template).render(values), status)
 
@@ -92,4 +94,11 @@ def visit_of(request: Request) -> _Visit:
     return _Visit(request)
 
 
-Visit = Annotated[_Visit, Depends(visit_of)]
+async def _identified(request: Request) -> _Visit:
+    visit = visit_of(request)
+    if request.url.path not in ("/sign-in", "/sign-out"):
+        visit.me = await visit.get(Identity, "/me")
+    return visit
+
+
+Visit = Annotated[_Visit, Depends(_identified)]

@@ -9,12 +9,14 @@ from histopick.errors import NotFoundError
 from histopick.schemas.common import Id
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.selections import Selection, SelectionRequest
+from histopick.selection.comparing import compare
 from histopick.selection.selecting import required
-from histopick_selection.comparison import compare
+from histopick_selection.averages import averages_of
 from histopick_store import models
 from histopick_store.access import Scope
 from histopick_store.models import Run
-from histopick_store.selections import selection_among
+from histopick_store.results import run_table
+from histopick_store.selections import selection_among, unfinished
 from histopick_store.web.routing import Authenticated, RowId, closed_router, needs
 
 router = closed_router("selections")
@@ -29,6 +31,8 @@ def create_selection(caller: Authenticated, body: SelectionRequest) -> Selection
     with caller.transaction() as scope:
         run, *_ = (runs := _named(scope, [body.run, *body.others])).values()
         selection = selection_among(scope.db, runs, body, smooth=body.smooth)
+        best = runs[str(selection.run)] if len(runs) > 1 else run
+        selection.averages = averages_of(scope, best, selection, body)
         if not (selection.provisional or body.allow_empty):
             required(selection)
         if body.others or not (
@@ -45,11 +49,15 @@ def create_selection(caller: Authenticated, body: SelectionRequest) -> Selection
 def get_comparison(
     caller: Authenticated,
     run: Annotated[list[Id], Query(min_length=1, max_length=100)],
-    from_first: Annotated[bool, Query(description="Differences are from the first run.")] = False,
+    curves: Annotated[bool, Query(description="With each run's curves.")] = False,
 ) -> Comparison:
     """Each run's recommendation, picks and final checkpoint, on benchmarks and held-out tasks."""
     with caller.transaction() as scope:
-        return compare(scope.db, _named(scope, run), from_first=from_first)
+        runs = _named(scope, run)
+        warnings = [w for name, own in runs.items() for w in unfinished(scope.db, own, name)]
+        tables = {name: run_table(scope.db, own, resampled=True) for name, own in runs.items()}
+    comparison = compare(tables, with_curves=curves)
+    return comparison.model_copy(update={"warnings": warnings + comparison.warnings})
 
 
 @router.get("/selections/{selection_id}")

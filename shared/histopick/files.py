@@ -1,13 +1,16 @@
 """Digests, atomic writes, and walking users' folders."""
 
+import atexit
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import filterfalse
 from pathlib import Path
 from typing import IO, cast
@@ -84,9 +87,9 @@ def write_chunks(path: Path, chunks: Chunks) -> None:
         raise from_os_error(error, path) from None
 
 
-def is_abandoned(path: Path) -> bool:
+def is_abandoned(path: Path, seconds: float = ABANDONED_AFTER_SECONDS) -> bool:
     """Whether a temporary file is so old that its writer must have been killed."""
-    return time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS
+    return time.time() - path.stat().st_mtime > seconds
 
 
 def remove_abandoned(folders: Iterable[Path]) -> None:
@@ -96,9 +99,36 @@ def remove_abandoned(folders: Iterable[Path]) -> None:
                 shutil.rmtree(folder)
 
 
+def remove_partial(files: Iterable[Path], seconds: float) -> list[int]:
+    """Of files that are being written, those that no longer grow. Gives their sizes."""
+    sizes = []
+    for file in files:
+        with suppress(OSError):  # it was finished meanwhile
+            if file.is_file() and is_abandoned(file, seconds):
+                size = file.stat().st_size
+                file.unlink()
+                sizes.append(size)
+    return sizes
+
+
+def is_read_only(home: Path) -> bool:
+    return home.is_dir() and not all(os.access(p, os.W_OK) for p in (home, *home.glob("*.db")))
+
+
+def cache_of(home: Path) -> Path:
+    """A home that is read-only has a temporary one, for as long as this process."""
+    return Path(_temporary_cache().name) if is_read_only(home) else home / "cache"
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    atexit.register((folder := tempfile.TemporaryDirectory(prefix="histopick-")).cleanup)
+    return folder
+
+
 def scratch_folder(home: Path) -> Path:
     """For large temporary folders, since the system's is often small."""
-    folder = home / "cache" / "scratch"
+    folder = cache_of(home) / "scratch"
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder.iterdir())
     return folder

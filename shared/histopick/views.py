@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from rich.cells import cell_len
 
 from histopick.schemas import selections
-from histopick.wording import grounds, headline, number, on_averages, standings
+from histopick.wording import grounds, headline, number, on_averages, on_stopped, standings
 
 if TYPE_CHECKING:
     import pandas
@@ -86,4 +86,5 @@ class Selection(selections.Selection):
         ]
 
     def _caveats(self) -> list[str]:
-        return [*(f"Error: {p}" for p in self.problems), *(f"Warning: {w}" for w in self.warnings)]
+        errors = self.problems or [on_stopped(self.stopped, self.axis)] * bool(self.stopped)
+        return [*(f"Error: {e}" for e in errors), *(f"Warning: {w}" for w in self.warnings)]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import groupby
 
-from histopick.schemas.selections import Estimate, Recommendation, Selection
+from histopick.schemas.selections import Estimate, Recommendation, Selection, StoppedJob
 from histopick.text import truncated_list
 
 _LATEX = str.maketrans(
@@ -100,15 +100,26 @@ def estimate(of: Estimate | None, form: str = ".3f") -> str:
 def on_averages(selection: Selection) -> Iterator[str]:
     places = {"last": "the last", "around": "around the recommended one"}
     for average in selection.averages:
-        which = f"{len(average.epochs)} checkpoints, {' and '.join(places[p] for p in average.of)}"
-        if (gain := average.gain) is None or gain.low is None or gain.high is None:
-            yield f"{average.source} ({which}) could not be compared with it."
-            continue
-        how = "better" if gain.low > 0 else "worse" if gain.high < 0 else "not clearly different"
-        yield (
-            f"The average {average.source} ({which}) is {how}: {signed(gain.value)} in mean score, "
-            f"with a paired 95% interval of {signed(gain.low)} to {signed(gain.high)}."
+        which = ", ".join(
+            [f"{len(average.epochs)} checkpoints", *map(places.__getitem__, average.of)]
         )
+        gain, low, high = average.gain.value, average.gain.low or 0, average.gain.high or 0
+        how = "better" if low > 0 else "worse" if high < 0 else "not clearly different"
+        yield (
+            f"The average {average.source} ({which}) is {how}: {signed(gain)} in mean score, "
+            f"with a paired 95% interval of {signed(low)} to {signed(high)}."
+        )
+
+
+def on_stopped(stopped: Sequence[StoppedJob], axis: str) -> str:
+    by_state = {
+        words: sorted({job.epoch for job in stopped if job.state == state})
+        for state, words in (("failed", "failed"), ("cancelled", "was cancelled"))
+    }
+    parts = (
+        f"{words} at {axis} {truncated_list(own, 10)}" for words, own in by_state.items() if own
+    )
+    return f"Scoring {' and '.join(parts)}."
 
 
 def grounds(selection: Selection, recommended: Recommendation) -> list[str]:

@@ -27,6 +27,7 @@ class Caller:
     role: TokenRole
     name: str  # for the record of changes
     in_process: bool = False  # the server's own program, whose files the server may open
+    refusal: str | None = None  # why it lacks a role, if no token is the cause
 
     def has_role(self, role: TokenRole) -> bool:
         ladder = get_args(TokenRole)
@@ -34,7 +35,9 @@ class Caller:
 
     def require(self, role: TokenRole) -> None:
         if not self.has_role(role):
-            raise ForbiddenError(f"This needs a token of the role {role}; yours is {self.role}.")
+            raise ForbiddenError(
+                self.refusal or f"This needs a token of the role {role}; yours is {self.role}."
+            )
 
     @contextmanager
     def transaction(self) -> Iterator["Scope"]:

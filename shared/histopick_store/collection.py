@@ -1,12 +1,14 @@
-"""Delete the blobs that nothing refers to: mark, then sweep."""
+"""Delete the blobs that nothing refers to: mark, then sweep. Half-written files go too."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
+from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, delete, exists, select
 from sqlalchemy.orm import Session
 
+from histopick.files import PARTIAL_SUFFIX, remove_partial
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick_store.blobs.catalogue import LONG_AGO, key_of, release
@@ -31,6 +33,8 @@ def collect(store: Store, grace_seconds: float) -> Collected:
             _drop_spent_tiling_jobs(db, team, cutoff)
             _drop_results_of_forgotten_weights(db, team, cutoff)
         sizes += _sweep(store, team, Blob.wanted_at < cutoff)
+    partial = store.settings.home.rglob(f"*{PARTIAL_SUFFIX}")
+    sizes += remove_partial(chain(partial, store.blobs.incoming.glob("*/*")), grace_seconds)
     return Collected(len(sizes), sum(sizes))
 
 

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -107,6 +107,25 @@ def now(db: Session) -> datetime:
 def insert(db: Session, table: type[Base] | Table) -> sqlite.Insert | postgresql.Insert:
     """An INSERT that takes an ON CONFLICT clause."""
     return (sqlite.insert if db.get_bind().dialect.name == "sqlite" else postgresql.insert)(table)
+
+
+def copy_database(path: Path, folder: Path) -> Path:
+    """SQLite's, as of one moment. The original is only read, even if it is of an older format."""
+    try:
+        with (
+            closing(
+                sqlite3.connect(
+                    f"{path.absolute().as_uri()}?mode=ro", SQLITE_BUSY_SECONDS, uri=True
+                )
+            ) as source,
+            closing(sqlite3.connect(folder / path.name)) as target,
+        ):
+            source.backup(target)
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_FULL:
+            raise DiskFullError.at(folder) from None
+        raise InputError(f"{path} cannot be read: {error}.") from None
+    return folder / path.name
 
 
 def connect_sqlite(path: Path) -> Engine:

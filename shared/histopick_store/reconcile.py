@@ -13,15 +13,20 @@ from histopick_store.queueing import Queue
 from histopick_store.results import run_table
 
 
-def reconcile(db: Session, run: Run, only: Checkpoint | None = None) -> None:
-    """The caller holds the run's lock. With `only`, no other checkpoint's scores are looked for."""
+def reconcile(
+    db: Session, run: Run, only: Checkpoint | None = None, table: MetricTable | None = None
+) -> None:
+    """The caller holds the run's lock. With `only`, no other checkpoint's scores are looked for.
+
+    `table` is the run's, if the caller has just read it.
+    """
     _queue_votes(db, run, only)
     is_settled = not is_provisional(db, run)
     if is_settled and run.budget and _spend(db, run, run_table(db, run)):
         _queue_votes(db, run, None)
         is_settled = not is_provisional(db, run)
     if is_settled:
-        selection = make_selection(run_table(db, run, resampled=True), assess=False)
+        selection = make_selection(table or run_table(db, run, resampled=True), assess=False)
         move_aliases(db, run, selection)
         run.advice = selection.advice.model_dump()
     # While we train, every saved epoch would be the final one for a while.

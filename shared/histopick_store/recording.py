@@ -14,7 +14,7 @@ from histopick.schemas.runs import CheckpointUpdate, MetricImport
 from histopick.schemas.selections import Direction, Role
 from histopick.text import truncated_list
 from histopick_store.blobs.catalogue import hold, require
-from histopick_store.database import insert, now
+from histopick_store.database import now
 from histopick_store.models import Alias, Checkpoint, Metric, Run, Score
 from histopick_store.reconcile import reconcile
 from histopick_store.results import colliding
@@ -123,7 +123,7 @@ def _is_read_anew(checkpoint: Checkpoint, update: CheckpointUpdate, reading: Rea
 
 
 def record_table(db: Session, run: Run, table: MetricImport) -> tuple[int, list[str]]:
-    """Gives the number of checkpoints that got values, and warnings."""
+    """Gives the number of checkpoints that got values, and warnings. Reconcile the run next."""
     known = {c.epoch: c for c in db.scalars(select(Checkpoint).filter_by(run_id=run.id))}
     has_weights, warnings = any(checkpoint.weights for checkpoint in known.values()), []
     if not known:
@@ -152,7 +152,6 @@ def record_table(db: Session, run: Run, table: MetricImport) -> tuple[int, list[
     if len({checkpoint.id for checkpoint in rows}) < len(rows):
         raise InputError("Several rows are about the same checkpoint. Keep one of them.")
     _write_scores(db, run, rows, table.columns, table.roles, table.directions, clear_gaps=False)
-    reconcile(db, run)
     return len(rows), warnings
 
 
@@ -251,20 +250,29 @@ def _write_scores(
     metrics = _metric_ids(db, run, columns, roles)
     for name in directions.keys() & columns.keys():
         db.get_one(Metric, metrics[name]).direction = directions[name]
-    scores = []
-    for name, values in columns.items():
-        for checkpoint, value in zip(checkpoints, values, strict=True):
-            key = {"checkpoint_id": checkpoint.id, "metric_id": metrics[name]}
-            if value is not None:
-                scores.append({**key, "value": value})
+    ids, scores = [checkpoint.id for checkpoint in checkpoints], []
+    for row, owner in enumerate(ids):
+        for name, values in columns.items():
+            if (value := values[row]) is not None:
+                scores.append((owner, metrics[name], value))
             elif clear_gaps:
-                db.execute(delete(Score).filter_by(**key))
+                db.execute(delete(Score).filter_by(checkpoint_id=owner, metric_id=metrics[name]))
     if scores:
-        upsert = insert(db, Score)
-        key_columns = [Score.checkpoint_id, Score.metric_id]
-        changes = {"value": upsert.excluded.value}
-        statement = upsert.on_conflict_do_update(index_elements=key_columns, set_=changes)
-        db.connection().execute(statement, scores)  # the ORM would double the cost of a request
+        _upsert_scores(db, scores)
+
+
+def _upsert_scores(db: Session, scores: list[tuple[int, int, float]]) -> None:
+    """In the driver's own terms, since binding each row would take most of an import's time."""
+    statement = (
+        "INSERT INTO scores (checkpoint_id, metric_id, value) {} "
+        "ON CONFLICT (checkpoint_id, metric_id) DO UPDATE SET value = excluded.value"
+    )
+    if db.get_bind().dialect.name == "sqlite":
+        db.connection().exec_driver_sql(statement.format("VALUES (?, ?, ?)"), scores)
+    else:
+        rows = "SELECT * FROM unnest(%s::bigint[], %s::bigint[], %s::float8[])"
+        arrays = tuple(f"{{{','.join(map(repr, column))}}}" for column in zip(*scores, strict=True))
+        db.connection().exec_driver_sql(statement.format(rows), arrays)
 
 
 def _metric_ids(

@@ -89,13 +89,12 @@ def run_table(
 
     table.stated = with_options(table.stated, options, values) if options else table.stated
     table.columns = make_columns(values, table.stated)
-    protocols = {
-        e.metric_names[e.scoring.score]: e.protocol.spec for e in run.evaluations if resampled
-    }
+    evaluations = {e.metric_names[e.scoring.score]: e for e in run.evaluations}
     for name, found in results.items() if resampled else ():
         table.columns[name] = replace(
             table.columns[name],
-            protocol=EvaluationSpec.model_validate(protocols[name]).measurement(),
+            protocol=EvaluationSpec.model_validate(evaluations[name].protocol.spec).measurement(),
+            is_label_free=evaluations[name].scoring.role == "rank",
             resampled=_stacked([result.resampled if result else [] for result in found]),
             repeated=_stacked([result.repeated if result else [] for result in found]),
         )

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from histopick.schemas.selections import Advice, Selection, TableOptions
+from histopick.schemas.jobs import STOPPED_STATES
+from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOptions
 from histopick.selection.advice import WHILE_PROVISIONAL
 from histopick.selection.selecting import make_selection
 from histopick.selection.verdict import choose
-from histopick.text import truncated_list
-from histopick_store.models import Checkpoint, Run
+from histopick.wording import on_stopped
+from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table
 
@@ -24,6 +25,7 @@ def selection_of(
     selection.run, selection.branch, selection.provisional = run.name, table.branch, provisional
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
+    selection.stopped = _stopped(db, run)
     _vet_files(db, run, selection)
     selection.warnings += _caveats(run, selection)
     return selection
@@ -38,12 +40,27 @@ def selection_among(
 ) -> Selection:
     if len(runs) == 1:
         return selection_of(db, next(iter(runs.values())), options, smooth=smooth)
-    due = [name for name, run in runs.items() if is_provisional(db, run)]
+    is_due = any(is_provisional(db, run) for run in runs.values())
+    caveats = [warning for name, run in runs.items() for warning in unfinished(db, run, name)]
     tables = {name: run_table(db, run, options, resampled=True) for name, run in runs.items()}
     selection = choose(tables, lambda name: selection_of(db, runs[name], options, smooth=smooth))
-    selection.provisional |= bool(due)
-    selection.warnings += [f"Scores are still due in {truncated_list(due)}."] * bool(due)
+    selection.provisional |= is_due
+    selection.warnings += caveats
     return selection
+
+
+def unfinished(db: Session, run: Run, name: str) -> Iterator[str]:
+    """For a run that stands among others."""
+    if is_provisional(db, run):
+        yield f"{name} is provisional: scores are due."
+    if stopped := _stopped(db, run):
+        yield f"{name} is unfinished. {on_stopped(stopped, run.axis)}"
+
+
+def _stopped(db: Session, run: Run) -> list[StoppedJob]:
+    jobs = select(Job.id.label("job"), Checkpoint.epoch, Job.state).join(Job.checkpoint)
+    jobs = jobs.where(Job.run_id == run.id, Job.state.in_(STOPPED_STATES)).order_by(Job.id)
+    return [StoppedJob(**row) for row in db.execute(jobs).mappings()]
 
 
 def _vet_files(db: Session, run: Run, selection: Selection) -> None:

@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
-from tests.deployment.definitions import ROOT
+from tests.deployment.definitions import ROOT, from_compose, from_overlay, program
+from tests.deployment.host import FIRST_TOKEN, SERVICES, hosting
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +28,27 @@ def api_programs(wheel):
     subprocess.run(install, check=True, capture_output=True)
     assert not list(programs.parent.glob("lib/*/site-packages/torch"))
     return programs
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, api_programs):
+    """Brings each deployment up when it is first asked for."""
+    program("postgres")
+    with ExitStack() as cleanup:
+
+        @cache
+        def bring_up(name):
+            deployment = from_compose() if name == "compose" else from_overlay(name)
+            stores = deployment if "postgres" in deployment.containers else from_overlay("small")
+            host = cleanup.enter_context(
+                hosting(deployment, stores, tmp_path_factory.mktemp(name), api_programs)
+            )
+            assert "histopick admin migrate" in host.run("registry", status=2)
+            host.run("migrate")
+            host.services = [host.start(service) for service in SERVICES]
+            host.token = host.run("registry", FIRST_TOKEN).strip()
+            host.until_healthy(*host.services)
+            host.start_proxy()
+            return host
+
+        yield bring_up

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import httpx2
 
-from tests.deployment.definitions import program
+from tests.deployment.definitions import ROOT, program
 from tests.processes import until
 from tools.servers import free_port, running_servers
 
+# The very words of `make up`.
+FIRST_TOKEN = re.search(r"histopick (admin token .*)", (ROOT / "Makefile").read_text())[1].split()
 SERVICES = ("registry", "selection", "dashboard")
 
 

@@ -6,8 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, closing
-from functools import cache
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
@@ -18,47 +17,19 @@ import histopick
 from tests.deployment.definitions import (
     OVERLAYS,
     ROOT,
-    from_compose,
     from_overlay,
     of_kind,
     pod_templates,
-    program,
     secret_of,
 )
-from tests.deployment.host import SERVICES, hosting
+from tests.deployment.host import FIRST_TOKEN, hosting
 from tests.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
 from tests.processes import finish, start, until
 from tools.servers import free_port
 
-# The very words of `make up`.
-FIRST_TOKEN = re.search(r"histopick (admin token .*)", (ROOT / "Makefile").read_text())[1].split()
 ON_THE_CPU = SMALL_SAMPLES | {"pool": "cpu"}
 
 only_small = pytest.mark.parametrize("host", ["small"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def hosts(tmp_path_factory, api_programs):
-    """Brings each deployment up when it is first asked for."""
-    program("postgres")
-    with ExitStack() as cleanup:
-
-        @cache
-        def bring_up(name):
-            deployment = from_compose() if name == "compose" else from_overlay(name)
-            stores = deployment if "postgres" in deployment.containers else from_overlay("small")
-            host = cleanup.enter_context(
-                hosting(deployment, stores, tmp_path_factory.mktemp(name), api_programs)
-            )
-            assert "histopick admin migrate" in host.run("registry", status=2)
-            host.run("migrate")
-            host.services = [host.start(service) for service in SERVICES]
-            host.token = host.run("registry", FIRST_TOKEN).strip()
-            host.until_healthy(*host.services)
-            host.start_proxy()
-            return host
-
-        yield bring_up
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """The dashboard in a real browser, on a real sweep. Every name holds markup."""
 
-import os
-import shutil
+import re
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from xml.etree import ElementTree
 
 import httpx2
@@ -11,10 +11,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-import histopick
-from histopick.charts.figures import selection_figures
-from histopick.charts.rendering import browser_script
 from histopick.files import digest_of_file
+from tests.legibility import faults_of
 from tests.miniatures import (
     SMALL_SAMPLES,
     TINY_MISO,
@@ -23,7 +21,6 @@ from tests.miniatures import (
     write_images_and_masks,
 )
 from tests.processes import finish, start
-from tools.browser import chromium
 
 MARKUP = "<img src=x onerror=alert(1)>'\"&"
 CONFIG = SMALL_SAMPLES | {"nuclei": {"decoder": "light", "light": {"steps": 2, "width": 4}}}
@@ -54,14 +51,6 @@ def sweep(platform, tmp_path_factory):
         worker.terminate()
         worker.wait()
         yield run, card
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium") and not os.environ.get("CI"):
-        pytest.skip("chromium is not on the PATH")
-    with chromium() as browser:
-        yield browser
 
 
 @contextmanager
@@ -104,7 +93,7 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
     page.get_by_role("link", name=run.name).click()
     for name, pick in picks.items():
         expect(pick_on(page, name)).to_have_text(f"Epoch {pick.epoch}")
-    expect(page.locator(".chart.ready canvas")).to_have_count(4)
+    expect(page.locator(".chart.ready svg")).to_have_count(4)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download epoch").first.click()
     assert digest_of_file(download.value.path()) == picks["all_round"].weights
@@ -114,10 +103,12 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
         expect(page.locator("body[aria-busy]")).to_have_count(0)
         expect(page.get_by_label(name)).to_be_focused()
     expect(pick_on(page, "segmentation")).to_have_text("None")
+    expect(page.locator("#tried")).to_contain_text("not the run's stored picks")
+    expect(page.locator("#recommended")).not_to_contain_text("Use epoch")
     expect(pick_on(page, "all_round")).to_have_text(f"Epoch {others['classification'].epoch}")
     page.get_by_label("Raw values").check()
     expect(page.locator("#metrics .chart.ready[data-chart*=concat]")).to_be_visible()
-    assert page.locator("#metrics canvas").bounding_box()["height"] > 200
+    assert page.locator("#metrics svg").bounding_box()["height"] > 200
     with page.expect_download() as download:
         page.get_by_role("link", name="SVG").first.click()
     assert f"{MARKUP}crc_f1"[:20] in "".join(
@@ -126,29 +117,22 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
     assert platform.sql("SELECT count(*) FROM selections") == stored
 
 
-def test_a_checkpoint_shows_a_methods_charts_and_its_sites(sweep, page):
+def test_cards_and_datasets_say_what_they_are(sweep, page):
+    for path in ("/miso", f"/miso/{sweep[1]}"):
+        page.goto(path)
+        for fact in ("Seed", str(datetime.now(UTC).year), "its figures are optimistic"):
+            expect(page.locator("main")).to_contain_text(fact)
+
+
+def test_a_checkpoint_shows_its_picks_every_vote_and_its_methods_charts(sweep, page):
     page.goto(f"/runs/{sweep[0].id}/checkpoints/1")
+    expect(page.locator("#picks")).to_contain_text("The paper's all-round pick")
+    expect(page.locator("#votes")).to_contain_text(
+        re.compile(r"rankme.*x_f1\s*0.9000 reported", re.S)
+    )
     for title in ("few: By the number of examples", "few: By site"):
         section = page.locator("section", has=page.get_by_role("heading", name=title))
-        expect(section.locator(".chart.ready canvas")).to_be_visible()
-
-
-@pytest.mark.parametrize("width", [340, 740, 1100])
-def test_a_legend_is_never_cut_off(browser, width):
-    names = ["rankme", "lidar", "alpha_req", *(f"{letter}_f1" for letter in "abcdefghi")]
-    selection = histopick.select({"epoch": [1, 2]} | {name: [0.5, 0.6] for name in names})
-    with browser.new_page() as page:
-        page.set_content(f'<div style="display: block; width: {width}px"></div>')
-        page.add_script_tag(content=browser_script())
-        page.evaluate(
-            "async spec => { await vegaEmbed('div', spec, {actions: false, renderer: 'svg'}) }",
-            selection_figures(selection)["metrics"],
-        )
-        chart = page.locator("svg").bounding_box()
-        labels = [label.bounding_box() for label in page.locator(".role-legend-label").all()]
-    assert len(labels) == len(names)
-    for axis, size in (("x", "width"), ("y", "height")):
-        assert max(label[axis] + label[size] for label in labels) <= chart[axis] + chart[size]
+        expect(section.locator(".chart.ready svg")).to_be_visible()
 
 
 def paths_of(run, card):
@@ -156,8 +140,9 @@ def paths_of(run, card):
     return [*own, "/datasets/1", "/jobs/2", f"/miso/{card}", f"/runs/{run.id}/charts/metrics.svg"]
 
 
-def test_every_page_keeps_names_as_text_and_fits_a_phone(sweep, page):
-    page.set_viewport_size({"width": 375, "height": 700})
+@pytest.mark.parametrize("width", [390, 1280])
+def test_every_page_keeps_names_as_text_and_is_legible(sweep, page, width):
+    page.set_viewport_size({"width": width, "height": 700})
     for path in [
         *paths_of(*sweep)[:-1],
         "/",
@@ -171,7 +156,7 @@ def test_every_page_keeps_names_as_text_and_fits_a_phone(sweep, page):
         assert page.goto(path).status == 200
         expect(page.locator(".chart:not(.ready)")).to_have_count(0)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)"), path
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375, path
+        assert faults_of(page) == [], path
         assert page.locator("[onerror]").count() == 0
         if path.startswith(("/runs", "/compare", "/jobs", "/datasets/1")):
             assert MARKUP in page.locator("main").text_content()
@@ -199,12 +184,17 @@ def test_another_team_reaches_nothing_and_another_site_changes_nothing(platform,
         assert page.request.post("/v1/tokens", data=form["form"]).status == 401
         page.goto("/tokens")
         page.get_by_label("Who or what uses it").fill(MARKUP)
-        page.get_by_role("button", name="Make a token").click()
+        page.get_by_role("button", name="Make a token").dblclick()
         token = page.locator("#token").text_content()
+        again = page.request.post("/tokens", form={"name": MARKUP, "role": "reader"})  # a reload
+        assert (again.status, "no other was made" in again.text()) == (409, True)
+        expect(page.locator("#me")).to_have_text("Team colon, admin")
         me = {"headers": {"Authorization": f"Bearer {token}"}}
         assert platform.http.get("/v1/me", **me).json() == {"team": "colon", "role": "reader"}
         page.goto("/tokens")
-        page.get_by_role("button", name=f"Revoke {MARKUP}").click()
+        page.get_by_label(f"Revoke {MARKUP}").click()
+        assert platform.http.get("/v1/me", **me).status_code == 200
+        page.get_by_role("button", name="Yes, revoke it").click()
         expect(page.get_by_text("Revoked on")).to_be_visible()
         assert platform.http.get("/v1/me", **me).status_code == 401
         last_admin = page.locator("form[action$=revoke]").get_attribute("action")
@@ -238,6 +228,7 @@ def test_a_report_works_offline_and_has_tiles_only_on_request(platform, sweep, b
             assert page.get_by_role("heading", level=1).text_content() == run.name
             drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
             assert (all(drawn[:4]), any(drawn[4:]), len(drawn) >= 4) == (True, pictures, True)
+            assert "histopick export" in page.locator("#recommended").text_content()
     assert Image.open(tmp_path / "grid.png").width > 1000
 
 

@@ -163,14 +163,11 @@ def _show(dataset: DatasetInfo, as_json: bool) -> None:
         print_json(dataset)
         return
     manifest, about = dataset.manifest, dataset.manifest.about
-    sampled = f" (a sample of {dataset.count + manifest.unpacked:,})" if manifest.unpacked else ""
-    trained = sum(shard.count for shard in manifest.training)
     print_fields(
         {
             "name": dataset.name,
             "kind": manifest.kind,
-            "items": f"{dataset.count:,}{sampled}",
-            "to train on": f"{trained:,}" if trained else None,
+            "items": manifest.contents(),
             "slides": len(manifest.slides) or None,
             "splits": ", ".join(f"{split} {count:,}" for split, count in manifest.splits.items()),
             "groups": manifest.groups or None,

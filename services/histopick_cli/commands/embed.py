@@ -29,7 +29,6 @@ def embed(
 
     from histopick.client.tiles import tile_batches
     from histopick.encoders.discovery import find_one_checkpoint
-    from histopick.encoders.opening import open_branch
     from histopick.evaluation.config import evaluation_config, resolve
 
     if output.suffix.lower() != ".npz":
@@ -38,8 +37,11 @@ def embed(
     overrides = resolve("paper", evaluation_config(config) or {}).encoder
     # Opened first, so that a path that cannot be written fails before the work.
     with options.connect() as client, atomic_write(output) as file:
-        count, batches = tile_batches(client.api, data, skip_corrupt)
         found = find_one_checkpoint(checkpoint, options=how)
+        count, batches = tile_batches(client.api, data, skip_corrupt)
+
+        from histopick.encoders.opening import open_branch  # brings torch
+
         loaded = open_branch(found, branch, how, client.api.reporter, overrides)
         embedder = loaded.embedder(overrides)
         paths, pieces = [], []

@@ -22,10 +22,13 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, and what would be assumed of it. Its weights are not read."""
     from histopick.encoders.discovery import find_one_checkpoint
-    from histopick.encoders.inspection import inspection_of
 
     how = ReadOptions.checked({"model": model, "key": key})
-    print_result(as_json, inspection_of(find_one_checkpoint(checkpoint, options=how), how), _print)
+    file = find_one_checkpoint(checkpoint, options=how)
+
+    from histopick.encoders.inspection import inspection_of  # brings torch
+
+    print_result(as_json, inspection_of(file, how), _print)
 
 
 def _print(found: "Inspection") -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from histopick.schemas.runs import ImportReport, MetricImport
+from histopick.schemas.runs import ImportReport, RunImport
 from histopick.schemas.selections import TableOptions
 from histopick.text import counted
 from histopick_cli import options
@@ -61,9 +61,8 @@ def import_(
         body = _import_body(table, epoch_offset) | {"skip_unmatched": skip_unmatched}
         if run_axis and not table.is_numbered:
             body |= {"epochs": None, "axis": None}
-        request = MetricImport.checked(body, file)
-        path = f"/runs/{client.run(name).id}/metrics"
-        report = client.api.http.fetch(ImportReport, "POST", path, request)
+        request = RunImport.checked(body | {"run": name}, file)
+        report = client.api.http.fetch(ImportReport, "POST", "/imports", request)
     report.warnings += table.warnings
     if as_json:
         print_json(report)

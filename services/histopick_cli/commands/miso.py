@@ -10,6 +10,7 @@ from histopick.evaluation.config import command_table
 from histopick.schemas.common import from_reply
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import (
+    BEST_RULE_CAVEAT,
     MisoRequest,
     Network,
     ReportCard,
@@ -123,14 +124,14 @@ def _overrides(config: Path | None, seed: int | None) -> dict[str, Any]:
 
 
 def _print_card(card: ReportCard) -> None:
-    say(f"MISO {card.settings.scenario}: {card.model}\n", "bold")
+    say(f"MISO {card.settings.scenario}: {card.model}, seed {card.settings.seed}\n", "bold")
     rankings = {"patches": card.patch, f"images, by {card.image.rule}": card.image}
     rows = (
         [name, *(number(getattr(r, k)) for k in ("auroc", "auprc", "ap"))]
         for name, r in rankings.items()
     )
     print_table(["", "AUROC", "AUPRC", "AP"], rows)
-    say("That rule is the best of six on the test images, so its figures are optimistic.\n")
+    say(f"{BEST_RULE_CAVEAT}\n")
     names = dict.fromkeys(name for statistics in card.maps.values() for name in statistics)
     print_table(
         ["", *map(str.upper, card.maps)],

@@ -1,17 +1,23 @@
 """`histopick run`"""
 
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
 
 import typer
 
 from histopick.errors import NotFoundError
+from histopick.files import atomic_write, read_range
 from histopick.schemas.runs import AliasInfo, Rewind, RunInfo
+from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Sharing
 from histopick.wording import number
 from histopick_cli import options
 from histopick_cli.terminal import print_fields, print_json, print_result, print_table, say
+
+if TYPE_CHECKING:
+    from histopick.client.api import Api
 
 app = options.group("Look at runs, rewind them and delete them.")
 
@@ -27,13 +33,14 @@ def list_(as_json: options.Json = False) -> None:
         say("There are no runs yet. Make one with `histopick evaluate`.")
     else:
         print_table(
-            ["name", "checkpoints", "last", "recommended", "created"],
+            ["name", "checkpoints", "last", "recommended", "created", "unfinished"],
             (
                 (
                     r.full_name,
                     r.checkpoints,
                     *(e if e is None else f"{r.axis} {e}" for e in (r.last_epoch, r.recommended)),
                     r.created_at.astimezone().date(),
+                    ", ".join(r.unfinished().values()) or None,
                 )
                 for r in runs
             ),
@@ -105,25 +112,38 @@ def download(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
     as_json: options.Json = False,
 ) -> None:
-    """Save a checkpoint's stored weights, nuclei overlays and per-sample outcomes."""
+    """Save a checkpoint's encoder as it was scored, its nuclei overlays and per-sample outcomes."""
     with options.connect() as client:
         run = client.run(name, create=False)
         found = [c for c in client.api.checkpoints(run.id) if c.epoch == epoch and c.weights]
         if not found:
             raise NotFoundError(f"Run {name} has no weights for epoch {epoch}.")
-        routes = {} if found[0].pruned else {f"epoch{epoch}.safetensors": "weights"}
-        routes |= {
+        files = [] if found[0].pruned else [_save_encoder(client.api, run.id, epoch, output)]
+        routes = {
             f"epoch{epoch}-{evaluation}-{artifact}": f"artifacts/{quote(evaluation)}/{artifact}"
             for evaluation, result in found[0].results.items()
             for artifact in result.artifacts
         }
-        files = [
+        files += [
             client.api.transfers.download(
                 f"/runs/{run.id}/checkpoints/{epoch}/{route}", output / Path(file).name
             )
             for file, route in routes.items()
         ]
     print_result(as_json, files, "\n".join(map(str, files)))
+
+
+def _save_encoder(api: "Api", run: int, epoch: int, folder: Path) -> Path:
+    from histopick.encoders.as_scored import as_scored
+
+    route, suite = f"/runs/{run}/checkpoints/{epoch}/weights", api.run_info(run).suite or Suite()
+    # By way of the whole file, whose download resumes and is checked.
+    with tempfile.TemporaryDirectory(dir=api.scratch()) as scratch:
+        size = (whole := api.transfers.download(route, Path(scratch, "weights"))).stat().st_size
+        encoder = as_scored(read_range(whole, 0, size), size, suite)
+        with atomic_write(path := folder / f"epoch{epoch}{encoder.suffix}") as file:
+            file.writelines(encoder.chunks)
+    return path
 
 
 @app.command()

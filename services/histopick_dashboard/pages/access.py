@@ -29,8 +29,9 @@ async def sign_in(visit: Visit, to: str = "/") -> Response:
         return visit.page("sign_in.html", is_refused=True)
     response = visit.go_to(to if re.match(r"/\w", to) else "/")  # never another host
     is_secure = visit.request.headers.get("origin", "").startswith("https:")
+    # Lax, so that a link in an email opens its page. The cookie alone never changes anything.
     response.set_cookie(
-        TOKEN_COOKIE, token, COOKIE_SECONDS, secure=is_secure, httponly=True, samesite="strict"
+        TOKEN_COOKIE, token, COOKIE_SECONDS, secure=is_secure, httponly=True, samesite="lax"
     )
     return response
 
@@ -48,7 +49,7 @@ async def tokens(visit: Visit, after: int = -1) -> Response:
 
 @router.post("/tokens")
 async def create_token(visit: Visit) -> Response:
-    reply = await visit.send("POST", "/tokens", json=await visit.form())
+    reply = await visit.send("POST", "/tokens", json=await visit.form() | {"unique": True})
     return visit.page("new_token.html", token=NewToken.model_validate_json(reply.content))
 
 

@@ -2,18 +2,19 @@
 
 import io
 import math
+from collections import defaultdict
 
 import numpy as np
 from fastapi import APIRouter, HTTPException, Response
 from PIL import Image
 
 from histopick.pages import data_url
-from histopick.schemas.datasets import DatasetInfo, Index, Shard
+from histopick.schemas.datasets import DatasetInfo, Index, Manifest, Shard
 from histopick_dashboard.visit import Visit
 
 router = APIRouter()
 
-SAMPLES, SAMPLE_SIDE = 14, 448
+SAMPLES, MOST_SAMPLES, SAMPLE_SIDE = 14, 42, 448
 MOST_SAMPLE_BYTES = 20 * 10**6
 
 
@@ -27,22 +28,38 @@ async def datasets(visit: Visit, after: int = -1) -> Response:
 @router.get("/datasets/{dataset_id}")
 async def dataset(visit: Visit, dataset_id: int) -> Response:
     info = await visit.get(DatasetInfo, route := f"/datasets/{dataset_id}")
-    manifest, tiles = info.manifest, list[bytes]()
-    index = await visit.get(Index, f"{route}/blobs/{manifest.index}")
-    is_by_shard = manifest.kind in ("bags", "slides")
-    shards = [bag[0] for bag in manifest.bags()] if manifest.kind == "slides" else manifest.shards
-    for shard in shards[:SAMPLES]:
-        count = min(1 if is_by_shard else shard.count, SAMPLES - len(tiles))
-        if not 0 < count * math.prod(shard.size) * 3 <= MOST_SAMPLE_BYTES:
-            break
-        tiles += await _first_tiles(visit, f"{route}/blobs/{shard.digest}", shard, count)
-    urls = [data_url(tile, "image/jpeg") for tile in tiles]
-    samples = zip(urls, index.labels or index.paths, strict=False)
-    return visit.page("dataset.html", dataset=info, samples=list(samples))
+    index = await visit.get(Index, f"{route}/blobs/{info.manifest.index}")
+    places, samples = _places(info.manifest), {}
+    for item in _of_each_class(index.labels or [""] * min(SAMPLES, len(index.paths))):
+        shard, row = places[item]
+        if 3 * math.prod(shard.size) <= MOST_SAMPLE_BYTES:
+            tile = await _tile(visit, f"{route}/blobs/{shard.digest}", shard, row)
+            samples[item] = data_url(tile, "image/jpeg"), (index.labels or index.paths)[item]
+    unshown = len({*(index.labels or ())} - {label for _, label in samples.values()})
+    return visit.page("dataset.html", dataset=info, samples=[*samples.values()], unshown=unshown)
 
 
-async def _first_tiles(visit: Visit, route: str, shard: Shard, count: int) -> list[bytes]:
-    """As JPEG files, from only as much of the shard as they take."""
+def _places(manifest: Manifest) -> list[tuple[Shard, int]]:
+    """Of each item's first tile."""
+    if manifest.kind == "slides":
+        return [(bag[0], 0) for bag in manifest.bags()]
+    return [
+        (s, row)
+        for s in manifest.shards
+        for row in range(1 if manifest.kind == "bags" else s.count)
+    ]
+
+
+def _of_each_class(labels: list[str]) -> list[int]:
+    members = defaultdict(list)
+    for item, label in enumerate(labels):
+        members[label].append(item)
+    each = max(1, SAMPLES // max(1, len(members)))
+    return [item for label in sorted(members) for item in members[label][:each]][:MOST_SAMPLES]
+
+
+async def _tile(visit: Visit, route: str, shard: Shard, row: int) -> bytes:
+    """As a JPEG file, from only as much of the shard as it takes."""
 
     async def part(start: int, end: int) -> bytes:
         if not 0 < end - start <= MOST_SAMPLE_BYTES:
@@ -52,13 +69,10 @@ async def _first_tiles(visit: Visit, route: str, shard: Shard, count: int) -> li
         ).content
 
     if shard.codec == "jpeg":
-        offsets = np.frombuffer(await part(0, 8 * (count + 1)), "<u8").tolist()
-        return [await part(*offsets[n : n + 2]) for n in range(count)]
-    start = 10 + int.from_bytes(await part(8, 10), "little")  # after the .npy header
-    pixels = await part(start, start + count * math.prod(shard.size) * 3)
-    files = []
-    for tile in np.frombuffer(pixels, np.uint8).reshape(count, *shard.size, 3):
-        (image := Image.fromarray(tile)).thumbnail((SAMPLE_SIDE, SAMPLE_SIDE))
-        image.save(file := io.BytesIO(), "JPEG", quality=85)
-        files.append(file.getvalue())
-    return files
+        return await part(*np.frombuffer(await part(8 * row, 8 * row + 16), "<u8").tolist())
+    size = 3 * math.prod(shard.size)
+    start = 10 + int.from_bytes(await part(8, 10), "little") + row * size  # after the .npy header
+    pixels = np.frombuffer(await part(start, start + size), np.uint8).reshape(*shard.size, 3)
+    (image := Image.fromarray(pixels)).thumbnail((SAMPLE_SIDE, SAMPLE_SIDE))
+    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()

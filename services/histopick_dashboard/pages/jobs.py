@@ -6,7 +6,6 @@ from fastapi import APIRouter, Response
 
 from histopick.schemas.jobs import JobInfo, JobLog, JobState, WorkerInfo
 from histopick.schemas.miso import ReportCard
-from histopick.schemas.teams import Identity
 from histopick_dashboard.visit import Visit
 
 router = APIRouter()
@@ -21,8 +20,7 @@ async def jobs(
         running = (await visit.rows(JobInfo, "/jobs", run=run, state="running")).items
         page.items = running + [job for job in page.items if job.id not in {r.id for r in running}]
     workers = await visit.rows(WorkerInfo, "/workers")
-    me = await visit.get(Identity, "/me")
-    return visit.page("jobs.html", jobs=page, workers=workers.items, state=state, me=me)
+    return visit.page("jobs.html", jobs=page, workers=workers.items, state=state)
 
 
 @router.get("/jobs/{job_id}")
@@ -31,7 +29,7 @@ async def job(visit: Visit, job_id: int) -> Response:
         await visit.get(JobInfo, f"/jobs/{job_id}"),
         await visit.get(JobLog, f"/jobs/{job_id}/log"),
     )
-    return visit.page("job.html", job=found, log=log.log, me=await visit.get(Identity, "/me"))
+    return visit.page("job.html", job=found, log=log.log)
 
 
 @router.post("/jobs/{job_id}/{action}")
@@ -53,4 +51,4 @@ async def card(visit: Visit, job_id: int) -> Response:
         await visit.get(JobInfo, f"/jobs/{job_id}"),
     )
     urls = {name: f"/v1/jobs/{job_id}/artifacts/{name}" for name in job.artifacts}
-    return visit.page("card.html", card=found, urls=urls)
+    return visit.page("card.html", card=found, urls=urls, made=job.created_at.date())

@@ -11,15 +11,14 @@ import numpy as np
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
-from histopick.charts import MOST_METRICS, curves
 from histopick.charts.figures import selection_figures, spectrum
+from histopick.charts.plot import runs_figure
 from histopick.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
 from histopick.charts.results import drawn, of_sites
-from histopick.charts.style import COLOURS
 from histopick.schemas.charts import Chart
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.runs import CheckpointInfo, RunInfo, RunOrder, RunSummary
-from histopick.schemas.selections import Columns, Selection
+from histopick.schemas.selections import Selection
 from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick_dashboard.visit import Visit
 
@@ -57,10 +56,16 @@ Choices = Annotated[_Choices, Depends()]
 
 @router.get("/")
 async def runs(
-    visit: Visit, search: str = "", sort: RunOrder = "newest", after: int = -1
+    visit: Visit,
+    search: str = "",
+    sort: RunOrder = "newest",
+    after: int = -1,
+    run: Annotated[list[int] | None, Query()] = None,
 ) -> Response:
     page = await visit.rows(RunSummary, "/runs", search=search.strip(), sort=sort, after=after)
-    return visit.page("runs.html", runs=page, search=search, sort=sort)
+    return visit.page(
+        "runs.html", runs=page, search=search, sort=sort, after=after, ticked=run or []
+    )
 
 
 @router.get("/runs/{run_id}")
@@ -110,15 +115,21 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
                 charts[name].append(await visit.get(Chart, f"{artifacts}/{file}"))
         if WORST_SITE in result.scores:
             charts[name].append(of_sites(evaluation.scoring.score, result.details[BY_SITE]))
-    table = await _metrics(visit, run_id)
-    row = table["epoch"].index(epoch)
+    selection = await _Choices().selection(visit, run_id)
+    row, table = selection.table["epoch"].index(epoch), selection.table
+    computed = {
+        n for e in info.evaluations for n in e.scoring.metric_names(e.name, e.votes).values()
+    }
+    silent = [n for n, role in selection.columns.items() if role == "ignored" and n not in computed]
+    place = found.location
     return visit.page(
         "checkpoint.html",
         run=info,
         checkpoint=found,
-        scores={
-            name: c[row] for name, c in table.items() if name != "epoch" and c[row] is not None
-        },
+        selection=selection,
+        computed=computed,
+        reported={name: table[name][row] for name in silent if table[name][row] is not None},
+        staleness=place and place.host is None and place.staleness(),
         may_see=may_see,
         charts={name: [(chart, drawn(chart)) for chart in own] for name, own in charts.items()},
         spectrum=await _spectrum(visit, route),
@@ -127,26 +138,12 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
 
 @router.get("/compare")
 async def compare(visit: Visit, run: Annotated[list[int] | None, Query()] = None) -> Response:
-    comparison = await visit.get(Comparison, "/comparison", run=run) if run else None
+    comparison = await visit.get(Comparison, "/comparison", run=run, curves=True) if run else None
     ids = {(await visit.get(RunInfo, f"/runs/{n}")).full_name: n for n in dict.fromkeys(run or ())}
-    tables = {name: await _metrics(visit, n) for name, n in list(ids.items())[: len(COLOURS)]}
-    # Where protocols differ, a heading is no metric's name, so such scores are never overlaid.
-    headings = (
-        c.name.removesuffix(" (reported)") for c in (comparison.columns if comparison else ())
+    chart, notes = (
+        runs_figure(comparison.curves) if comparison and comparison.curves else (None, [])
     )
-    names = [name for name in dict.fromkeys(headings) if any(name in t for t in tables.values())]
-    chart, best, rows = None, {}, comparison.rows if comparison else []
-    if comparison and names:
-        chart = curves.of_runs(tables, names[:MOST_METRICS], comparison.axis_title())
-    for column in comparison.columns if comparison else ():
-        scores = [row.scores[column.name].value for row in rows if column.name in row.scores]
-        best[column.name] = (min if column.direction == "lower" else max)(scores, default=None)
-    return visit.page("compare.html", comparison=comparison, best=best, ids=ids, chart=chart)
-
-
-async def _metrics(visit: Visit, run_id: int) -> Columns:
-    table: Columns = (await visit.send("GET", f"/runs/{run_id}/metrics")).json()
-    return table
+    return visit.page("compare.html", comparison=comparison, ids=ids, chart=chart, notes=notes)
 
 
 async def _spectrum(visit: Visit, checkpoint: str) -> Spec | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import product
+from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,10 +13,13 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from histopick.encoders.as_scored import as_scored
 from histopick.errors import ForbiddenError, NotFoundError
+from histopick.files import Chunks
 from histopick.schemas.common import FileName, Name, Page
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, ResultInfo
+from histopick.schemas.suites import Suite
 from histopick.scores.samples import SAMPLES, SAMPLES_TABLE, samples_csv
 from histopick_registry.receiving import BINARY_BODY, receive_blob
 from histopick_registry.sending import (
@@ -26,6 +30,7 @@ from histopick_registry.sending import (
     stream_response,
 )
 from histopick_store.access import Scope
+from histopick_store.blobs.catalogue import size_of
 from histopick_store.models import Checkpoint, Dataset, Evaluation, Result, Run
 from histopick_store.reconcile import with_weights
 from histopick_store.recording import record_epoch
@@ -94,17 +99,47 @@ async def upload_weights(
 def download_weights(
     caller: Authenticated, request: Request, run_id: RowId, epoch: EpochInPath
 ) -> StreamingResponse:
+    """As they are stored, with every branch."""
     with caller.transaction() as scope:
-        run = scope.get(Run, run_id)
-        if (checkpoint := scope.db.scalar(with_weights(run).filter_by(epoch=epoch))) is None:
-            raise NotFoundError(f"Run {run.name} has no weights for epoch {epoch}, or pruned them.")
+        checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
         if not checkpoint.in_place:
             return blob_response(request, scope, run.team_id, str(checkpoint.weights))
+    return stream_response(request, str(checkpoint.weights), *_in_place(run, checkpoint))
+
+
+@router.get("/runs/{run_id}/checkpoints/{epoch}/encoder", response_class=StreamingResponse)
+def download_encoder(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -> StreamingResponse:
+    """The branch that the run scored, with its settings, under a name that says its format."""
+    with caller.transaction() as scope:
+        checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
+        size = 0 if checkpoint.in_place else size_of(scope.db, run.team_id, str(checkpoint.weights))
+    if checkpoint.in_place:
+        size, chunks = _in_place(run, checkpoint)
+    else:
+        chunks = caller.store.blobs.read(run.team_id, str(checkpoint.weights), 0, size)
+    file = as_scored(chunks, size, Suite.model_validate(run.suite or {}))
+    name = quote(f"{run.name}-{run.axis}{epoch}{file.suffix}", safe="")
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
+        "Content-Length": str(file.size),
+    }
+    return StreamingResponse(file.chunks, headers=headers, media_type="application/octet-stream")
+
+
+def _with_weights(scope: Scope, run: Run, epoch: int) -> Checkpoint:
+    if (checkpoint := scope.db.scalar(with_weights(run).filter_by(epoch=epoch))) is None:
+        raise NotFoundError(
+            f"Run {run.name} has no weights for {run.axis} {epoch}, or pruned them."
+        )
+    return checkpoint
+
+
+def _in_place(run: Run, checkpoint: Checkpoint) -> tuple[int, Chunks]:
     # By name, since it takes torch, which only a home has. So has only a home such checkpoints.
     opened = pkgutil.resolve_name("histopick.encoders.in_place:open_in_place")(
         checkpoint.place, checkpoint.weights, checkpoint.how_read, run.reader_version
     )
-    return stream_response(request, str(checkpoint.weights), opened.size, opened.chunks())
+    return opened.size, opened.chunks()
 
 
 @router.get(

@@ -8,7 +8,7 @@ from sqlalchemy import delete, func, select
 
 from histopick.errors import ConflictError
 from histopick.schemas.common import Label, Name, Page
-from histopick.schemas.jobs import ACTIVE_STATES
+from histopick.schemas.jobs import ACTIVE_STATES, STOPPED_STATES
 from histopick.schemas.runs import Rewind, RunCreate, RunInfo, RunOrder, RunSummary
 from histopick.schemas.selections import AliasName
 from histopick.schemas.suites import Evaluation, EvaluationSpec, Suite
@@ -122,6 +122,10 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
     jobs = Counter(
         {(run_id, affects_pick): count for run_id, affects_pick, count in db.execute(active)}
     )
+    halted = select(Job.run_id, func.count()).where(
+        Job.run_id.in_(ids), Job.state.in_(STOPPED_STATES)
+    )
+    stopped = dict(db.execute(halted.group_by(Job.run_id)).all())
     picks: dict[int, dict[AliasName, int | None]] = defaultdict(dict)
     for alias in aliases_of(db, ids):
         picks[alias.run_id][alias.name] = alias.epoch
@@ -135,6 +139,7 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
             checkpoints=count,
             last_epoch=last,
             jobs_left=jobs[run.id, True] + jobs[run.id, False],
+            jobs_stopped=stopped.get(run.id, 0),
             axis=run.axis,
             recommended=picks[run.id].pop("recommended", None),
             picks=picks[run.id],

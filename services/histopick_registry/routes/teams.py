@@ -25,6 +25,14 @@ def create_token(caller: Authenticated, body: TokenCreate) -> NewToken:
     with caller.transaction() as scope:
         if body.role != "admin" and not (caller.in_process or tokens.any_made(scope.db)):
             raise ConflictError("The first token closes the server, so make it an admin's.")
+        scope.db.get(Team, scope.team_id, with_for_update={"key_share": True})  # one at a time
+        if body.unique and scope.db.scalar(
+            scope.visible(Token).filter_by(name=body.name, revoked_at=None)
+        ):
+            raise ConflictError(
+                f"There is already a token for {body.name}, so no other was made. A token is shown "
+                "only once: if it is lost, revoke it first. Or choose another name."
+            )
         token, secret = tokens.issue(scope.db, scope.team_id, body.role, body.name)
         scope.record(f"made {token.role} token {token.id} ({token.name})")
         return NewToken(**dict(_infos([token])[0]), token=secret)

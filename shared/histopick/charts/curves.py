@@ -1,27 +1,39 @@
 """Metrics by epoch."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.charts.rendering import FILE_WIDTH, Spec
-from histopick.charts.style import COLOURS, CONFIG, INK, picks_by_epoch, value_axis
-from histopick.schemas.selections import Columns, Selection
+from histopick.charts.rendering import Spec
+from histopick.charts.style import (
+    COLOURS,
+    INK,
+    broken,
+    legend_of,
+    panels,
+    picks_by_epoch,
+    value_axis,
+)
+from histopick.schemas.selections import Selection
 from histopick.selection import dual_metric
 from histopick.selection.curves import LEAST_POINTS, fit_curve
 
 FEW_POINTS = 20  # so few are each marked, lest the line between them pass for measurements
 
 
-def _time(axis: str) -> Spec:
+def time_axis(axis: str) -> Spec:
     return {
         "field": axis,
         "type": "quantitative",
         "title": axis.capitalize(),
         "scale": {"zero": False, "nice": False},
-        "axis": {"tickMinStep": 1, "format": "d", "grid": False},
+        "axis": {
+            "tickMinStep": 1,
+            "format": "~s" if axis == "step" else "d",
+            "grid": False,
+            "labelSeparation": 8,
+        },
     }
 
 
@@ -46,22 +58,21 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
         [5, 3] if selection.columns[name] == "rank" else [1, 0] if n < len(COLOURS) else [1, 2]
         for n, name in enumerate(columns)
     ]
-    # Not by the plot's width: a legend that is laid out again as that settles loses entries.
-    across = f"max(2, floor((containerSize()[0] || {FILE_WIDTH}) / 200))"
-    legend = {"columns": {"expr": across}, "symbolType": "stroke"}
+    labels = [*map(broken, columns)]
+    legend = legend_of(labels) | {"symbolType": "stroke"}
     metric = {
         "field": "metric",
         "title": None,
         "legend": legend | {"symbolStrokeWidth": 2.5, "symbolSize": 400},
     }
     place = {
-        "x": _time(selection.axis),
+        "x": time_axis(selection.axis),
         "y": value_axis(
             f"{'Smoothed and scaled' if selection.smooth else 'Scaled'}, higher is better"
         ),
     }
     shown = {"opacity": {"condition": {"param": "shown", "value": 0.9}, "value": 0.1}}
-    colour = {"color": metric | {"scale": {"domain": columns}}}
+    colour = {"color": metric | {"scale": {"domain": labels}}}
     tooltip = {"content": "data"}  # formatting one for each point doubles the time to draw
     lines = {
         **_flat(_series(selection, curves), selection.axis),
@@ -72,7 +83,7 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
         "encoding": place
         | shown
         | colour
-        | {"strokeDash": metric | {"scale": {"domain": columns, "range": dashes}}},
+        | {"strokeDash": metric | {"scale": {"domain": labels, "range": dashes}}},
     }
     points = {
         **_flat(
@@ -87,7 +98,7 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
 def raw(selection: Selection, columns: list[str]) -> Spec:
     """As measured and, for a smoothed selection, with each curve through them."""
     dots = {"type": "circle", "size": 16, "color": INK, "opacity": 0.5}
-    panels = {}
+    layers = {}
     for name in columns:
         values = np.array(selection.table[name], float)
         measured = _series(selection, {name: values})
@@ -96,21 +107,8 @@ def raw(selection: Selection, columns: list[str]) -> Spec:
             [_layer(measured, selection.axis, dots)] if selection.smooth or _has_few(values) else []
         )
         line = _layer(curve, selection.axis, {"type": "line", "color": COLOURS[0]})
-        panels[name] = [*points, line, *_pick_lines(selection)]
-    return _side_by_side(panels)
-
-
-def of_runs(tables: Mapping[str, Columns], columns: list[str], axis: str) -> Spec:
-    colour = {"field": "run", "title": None, "scale": {"domain": list(tables)}}
-    panels = {}
-    for name in columns:
-        series = [
-            {"run": run, axis: t["epoch"], "value": t[name]}
-            for run, t in tables.items()
-            if name in t
-        ]
-        panels[name] = [_layer(series, axis, {"type": "line", "point": {"size": 16}}, color=colour)]
-    return _side_by_side(panels) | {"config": CONFIG}
+        layers[name] = [*points, line, *_pick_lines(selection)]
+    return _side_by_side(layers)
 
 
 def _layer(
@@ -119,7 +117,7 @@ def _layer(
     return {
         **_flat(series, axis),
         "mark": mark | {"tooltip": True},
-        "encoding": {"x": _time(axis), "y": value_axis(title), **channels},
+        "encoding": {"x": time_axis(axis), "y": value_axis(title), **channels},
     }
 
 
@@ -132,14 +130,13 @@ def _has_few(values: Array) -> bool:
     return bool(np.isfinite(values).sum() <= FEW_POINTS)
 
 
-def _side_by_side(panels: dict[str, list[Spec]]) -> Spec:
+def _side_by_side(layers: dict[str, list[Spec]]) -> Spec:
     # No facet, whose layers cannot each have data of their own.
-    heading = {"fontSize": 12, "limit": 290}
     charts = [
-        {"title": {"text": name, **heading}, "width": 290, "height": 130, "layer": layers}
-        for name, layers in panels.items()
+        {"title": broken(name).split("\n"), "height": 130, "layer": own}
+        for name, own in layers.items()
     ]
-    return {"concat": charts, "columns": 3}
+    return {"concat": charts} | panels(280, 3)
 
 
 def _values(selection: Selection, name: str) -> Array:
@@ -153,7 +150,7 @@ def _values(selection: Selection, name: str) -> Array:
 def _series(selection: Selection, columns: dict[str, Array]) -> list[Spec]:
     return [
         {
-            "metric": name,
+            "metric": broken(name),
             selection.axis: selection.table["epoch"],
             "value": [value if math.isfinite(value) else None for value in values.tolist()],
         }
@@ -165,9 +162,15 @@ def _pick_lines(selection: Selection) -> list[Spec]:
     """A line at each pick, and its name, a line of text above the one before."""
     epochs = [epoch or 0 for epoch in selection.table["epoch"]]
     middle = (epochs[0] + epochs[-1]) / 2
+    # Two names fit beside a line on a phone.
+    named = [
+        (epoch, ", ".join(titles[start : start + 2]))
+        for epoch, titles in picks_by_epoch(selection).items()
+        for start in range(0, len(titles), 2)
+    ]
     values = [
         {selection.axis: epoch, "name": name, "line": line, "late": (epoch or 0) > middle}
-        for line, (epoch, name) in enumerate(picks_by_epoch(selection).items())
+        for line, (epoch, name) in enumerate(named)
     ]
     text = {"type": "text", "baseline": "bottom", "fontSize": 11, "color": INK, "y": 0}
     text |= {
@@ -176,7 +179,7 @@ def _pick_lines(selection: Selection) -> list[Spec]:
     }
     rule: Spec = {"type": "rule", "color": INK, "strokeDash": [2, 2]}
     rule |= {"y": {"expr": "-13 * datum.line"}, "y2": "height"}
-    data, x = {"data": {"values": values}}, _time(selection.axis)
+    data, x = {"data": {"values": values}}, time_axis(selection.axis)
     return [
         data | {"mark": rule, "encoding": {"x": x}},
         data | {"mark": text, "encoding": {"x": x, "text": {"field": "name"}}},

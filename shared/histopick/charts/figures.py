@@ -8,12 +8,21 @@ import numpy as np
 
 from histopick.charts import MOST_METRICS, curves
 from histopick.charts.rendering import Spec
-from histopick.charts.style import COLOURS, CONFIG, INK, picks_by_epoch, value_axis
+from histopick.charts.style import (
+    COLOURS,
+    CONFIG,
+    IN_LINES,
+    INK,
+    broken,
+    panels,
+    picks_by_epoch,
+    value_axis,
+)
 from histopick.schemas.selections import BENCHMARK_ROLES, Selection
 from histopick.tables.names import rivals, words
 from histopick.wording import pick_title
 
-MOST_POINTS = 80  # in a cell of the grid; more would only hide one another
+MOST_POINTS = 50  # in a cell of the grid; more would only hide one another
 
 
 def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, Spec]:
@@ -70,8 +79,11 @@ def spectrum(eigenvalues: Sequence[float]) -> Spec:
 
 def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec:
     table, picked = selection.table, picks_by_epoch(selection)
+    pairs = {
+        (r, b): f"{broken(r, 16)}\n{broken(f'by {b}', 16)}" for r, b in product(ranks, benchmarks)
+    }
     points = []
-    for rank, benchmark in product(ranks, benchmarks):
+    for (rank, benchmark), pair in pairs.items():
         rows = [
             row
             for row in zip(table["epoch"], table[rank], table[benchmark], strict=True)
@@ -80,17 +92,18 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
         stride = max(1, math.ceil(len(rows) / MOST_POINTS))
         points += [
             {
-                "rank": rank,
-                "benchmark": benchmark,
+                "pair": pair,
                 selection.axis: epoch,
                 "score": score,
                 "value": value,
-                "pick": picked.get(epoch),
+                "pick": broken(", ".join(picked.get(epoch, ()))),
             }
             for number, (epoch, value, score) in enumerate(rows)
             if number % stride == 0 or epoch in picked
         ]
-    few_ticks = {"axis": {"tickCount": 3, "format": ".4~g"}}
+    few_ticks = {
+        "axis": {"tickCount": 3, "format": ".4~g", "labelSeparation": 6, "labelFlush": True}
+    }
     place = {
         "x": value_axis(None) | few_ticks | {"field": "score"},
         "y": value_axis(None) | few_ticks,
@@ -108,18 +121,22 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
     rings = {
         "transform": [{"filter": "datum.pick"}],
         "mark": {"type": "point", "size": 170, "color": INK, "strokeWidth": 1.2},
-        "encoding": place | {"shape": {"field": "pick", "title": "Pick"}},
+        "encoding": place
+        | {
+            "shape": {
+                "field": "pick",
+                "title": None,
+                "legend": {"columns": 1, "labelExpr": IN_LINES},
+            }
+        },
     }
-    width = min(420, 1050 // len(benchmarks) - 60)
+    header = {"labelExpr": IN_LINES, "labelFontSize": 11, "labelPadding": 4}
     return {
         "data": {"values": points},
-        "facet": {
-            "row": {"field": "rank", "sort": ranks},
-            "column": {"field": "benchmark", "sort": benchmarks, "header": {"orient": "bottom"}},
-        },
-        "spec": {"width": max(110, width), "height": 120, "layer": [dots, rings]},
+        "facet": {"field": "pair", "sort": [*pairs.values()], "header": header},
+        "spec": {"height": 110, "layer": [dots, rings]},
         "resolve": {"scale": {"x": "independent", "y": "independent"}},
-    }
+    } | panels(160, len(benchmarks) if len(benchmarks) > 2 else 3 * len(benchmarks), margin=62)
 
 
 def _trade_off(selection: Selection, accuracy: list[str], robustness: list[str]) -> Spec:
@@ -148,7 +165,9 @@ def _trade_off(selection: Selection, accuracy: list[str], robustness: list[str])
         channel: {
             "field": field,
             "type": "quantitative",
-            "title": side[0] if len(side) == 1 else f"Mean of {len(side)} scores of {field}",
+            "title": broken(side[0]).split("\n")
+            if len(side) == 1
+            else f"Mean of {len(side)} scores of {field}",
             "scale": {"zero": False, "padding": 24},
         }
         for channel, field, side in (("x", "accuracy", accuracy), ("y", "robustness", robustness))
@@ -190,7 +209,7 @@ def _held_out(selection: Selection, final: int) -> Spec:
     table = selection.table
     values = [
         {
-            "task": task,
+            "task": broken(task),
             "pick": f"{pick_title(name)} ({epoch})",
             "value": table[task][table["epoch"].index(epoch)],
         }
@@ -199,10 +218,9 @@ def _held_out(selection: Selection, final: int) -> Spec:
     ]
     return {
         "data": {"values": [each for each in values if each["value"] is not None]},
-        "facet": {"field": "task"},
-        "columns": 3,
+        "facet": {"field": "task", "header": {"labelExpr": IN_LINES}},
+        **panels(320, 3, margin=150),
         "spec": {
-            "width": 260,
             "height": 110,
             "mark": {
                 "type": "circle",

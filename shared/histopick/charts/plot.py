@@ -1,27 +1,24 @@
 """A figure for a paper: each metric of one run or several, with error bands."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from histopick.charts import MOST_METRICS
+from histopick.charts.curves import time_axis
 from histopick.charts.rendering import Spec, rendered
-from histopick.charts.style import COLOURS, CONFIG, INK, value_axis
+from histopick.charts.style import COLOURS, CONFIG, broken, legend_of, panels, value_axis
 from histopick.errors import InputError
 from histopick.files import as_path, atomic_write
-from histopick.schemas.selections import Columns, Selection
+from histopick.schemas.comparisons import Series
+from histopick.schemas.selections import Selection
 
 BAND = 1.96  # standard errors, on either side
 FORMATS: dict[str, Literal["pdf", "svg", "png"]] = {".pdf": "pdf", ".svg": "svg", ".png": "png"}
 GREY = "#b8bfca"
-
-
-class Line(NamedTuple):
-    run: str
-    recommended: int | None
-    table: Columns
-    stderr: Columns
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,36 +27,11 @@ class Plot:
 
     @classmethod
     def of(cls, selection: Selection) -> "Plot":
-        if selection.runs:
-            lines = [Line(str(s.run), s.epoch, s.table, s.stderr) for s in selection.runs]
-            names = [name for name in selection.runs[0].table if name != "epoch"]
-        else:
-            best = selection.recommended.epoch if selection.recommended else None
-            lines = [Line(selection.run or "", best, selection.table, selection.stderr)]
-            names = [name for name, role in selection.columns.items() if role != "ignored"]
-            names += selection.held_out()
-        if not names:
+        if not (series := [*series_of(selection)]):
             raise InputError("There is no score to plot yet.")
-        if len({standing.axis for standing in selection.runs}) > 1:
-            raise InputError("Some of these runs go by epoch and some by step. Plot them apart.")
-        names.sort(key=lambda name: selection.columns[name] == "rank")
-        notes = [
-            "Bands are 95% intervals of the measured scores. A ring marks a run's recommended "
-            "checkpoint."
-        ]
-        notes += [f"{len(names) - MOST_METRICS} more metrics are not drawn."] * (
-            len(names) > MOST_METRICS
-        )
-        panels = [_panel(name, lines, selection.axis) for name in names[:MOST_METRICS]]
-        caption = {
-            "text": notes,
-            "orient": "bottom",
-            "anchor": "start",
-            "fontSize": 11,
-            "fontWeight": "normal",
-        }
-        columns = 2 if len(panels) == 4 else 3
-        return cls({"concat": panels, "columns": columns, "title": caption, "config": CONFIG})
+        spec, notes = runs_figure(series)
+        caption = {"orient": "bottom", "anchor": "start", "fontSize": 11, "fontWeight": "normal"}
+        return cls(spec | {"title": caption | {"text": notes, "offset": 10}})
 
     def save(self, output: str | os.PathLike[str]) -> None:
         path = Path(as_path(output, "The output"))
@@ -73,52 +45,78 @@ class Plot:
         return rendered(self.spec, "svg").decode()
 
 
-def _panel(name: str, lines: list[Line], axis: str) -> Spec:
-    # The best get the colours, and are drawn last.
-    others = f"{len(lines) - len(COLOURS)} more"
-    groups = [line.run if place < len(COLOURS) else others for place, line in enumerate(lines)]
-    points = []
-    for place, line in reversed([*enumerate(lines)]):
-        errors = line.stderr.get(name) if place < len(COLOURS) else None
-        for row, (epoch, value) in enumerate(
-            zip(line.table["epoch"], line.table[name], strict=True)
-        ):
-            if value is not None:
-                reach = BAND * ((errors and errors[row]) or 0)
-                point = {"run": groups[place], "line": -place, axis: epoch, "value": value}
-                is_marked = epoch == line.recommended and place < len(COLOURS)
-                points.append(
-                    point | {"low": value - reach, "high": value + reach, "is_marked": is_marked}
-                )
-    legend = {
-        "columns": 3,
+def runs_figure(series: list[Series]) -> tuple[Spec, list[str]]:
+    """A panel for each metric and axis, and the sentences of its caption. The best run is first."""
+    runs, by_panel = [*dict.fromkeys(own.run for own in series)], defaultdict(list)
+    labels = {run: broken(run) for run in runs[: len(COLOURS)]}
+    labels |= dict.fromkeys(grey := runs[len(COLOURS) :], f"{len(grey)} more")
+    for own in series:
+        by_panel[own.metric, own.axis].append(own)
+    domain = [*dict.fromkeys(labels.values())]
+    legend = legend_of(domain) | {
         "symbolOpacity": 1,
         "symbolType": "stroke",
         "symbolStrokeWidth": 3,
-        "labelLimit": 0,
     }
-    scale = {"domain": [*dict.fromkeys(groups)], "range": [*COLOURS, GREY]}
-    colour = {
+    colour: Spec = {
         "field": "run",
         "title": None,
-        "scale": scale,
-        "legend": legend if groups[0] else None,
+        "scale": {"domain": domain, "range": [*COLOURS, GREY]},
     }
-    time: Spec = {"field": axis, "type": "quantitative", "title": axis.capitalize()}
-    time |= {"scale": {"zero": False, "nice": False, "padding": 8}}
-    time |= {
-        "axis": {
-            "tickMinStep": 1,
-            "tickCount": 5,
-            "format": "~s" if axis == "step" else "d",
-            "grid": False,
-        }
-    }
+    colour["legend"] = legend if runs[0] else None
+    charts = [_panel(own, labels, {*grey}, colour) for own in [*by_panel.values()][:MOST_METRICS]]
+    notes = ["Bands are 95% intervals of the scores. A ring marks a run's recommended checkpoint."]
+    if any(set(own.picks.values()) - {_recommended(own)} for own in series):
+        notes.append("A dot marks one of the paper's picks.")
+    if grey:
+        notes.append(f"Of {len(runs)} runs, the {len(grey)} with the lowest scores are grey.")
+    if (more := len(by_panel) - MOST_METRICS) > 0:
+        notes.append(f"{more} more metrics are not drawn.")
+    return {"concat": charts, "config": CONFIG} | panels(
+        280, 2 if len(charts) in (2, 4) else 3
+    ), notes
+
+
+def series_of(selection: Selection) -> Iterator[Series]:
+    best = selection.recommended
+    runs = [
+        (str(s.run), s.axis, s.table, s.stderr, {"recommended": s.epoch}) for s in selection.runs
+    ]
+    names = [name for name in selection.runs[0].table if name != "epoch"] if runs else []
+    if not runs:
+        picks = {"recommended": best.epoch} if best else {}
+        runs = [(selection.run or "", selection.axis, selection.table, selection.stderr, picks)]
+        names = [name for name, role in selection.columns.items() if role != "ignored"]
+        names += selection.held_out()
+    for run, axis, table, stderr, picks in runs:
+        for name in sorted(names, key=lambda name: selection.columns[name] == "rank"):
+            yield Series.of(run, name, axis, table["epoch"], table[name], stderr.get(name), picks)
+
+
+def _recommended(series: Series) -> int | None:
+    return series.picks.get("recommended", series.picks.get("reference"))
+
+
+def _panel(series: list[Series], labels: dict[str, str], grey: set[str], colour: Spec) -> Spec:
+    axis, points = series[0].axis, []
+    for place, own in reversed([*enumerate(series)]):  # the best is drawn last
+        is_grey = own.run in grey
+        marks: dict[int | None, str] = (
+            {}
+            if is_grey
+            else {**dict.fromkeys(own.picks.values(), "dot"), _recommended(own): "ring"}
+        )
+        errors = own.stderr if own.stderr and not is_grey else [0] * len(own.values)
+        points += [
+            {"run": labels[own.run], "line": -place, axis: epoch, "value": value}
+            | {"low": value - BAND * error, "high": value + BAND * error, "mark": marks.get(epoch)}
+            for epoch, value, error in zip(own.epochs, own.values, errors, strict=True)
+        ]
+    time = time_axis(axis) | {"scale": {"zero": False, "nice": False, "padding": 8}}
     ends = {"y": value_axis(None) | {"field": "low"}, "y2": {"field": "high"}}
-    is_lone = any(sum(value is not None for value in line.table[name]) == 1 for line in lines)
+    bars = [{"mark": {"type": "rule", "opacity": 0.4}, "encoding": ends}]
     return {
-        "title": {"text": name, "fontSize": 12, "limit": 260, "color": INK},
-        "width": 240,
+        "title": broken(series[0].metric).split("\n"),
         "height": 160,
         "data": {"values": points},
         "encoding": {
@@ -129,10 +127,14 @@ def _panel(name: str, lines: list[Line], axis: str) -> Spec:
         },
         "layer": [
             {"mark": {"type": "area", "opacity": 0.14}, "encoding": ends},
-            *([{"mark": {"type": "rule", "opacity": 0.4}, "encoding": ends}] if is_lone else []),
-            {"mark": {"type": "line", "strokeWidth": 1.6}},
+            *(bars if any(len(own.values) == 1 for own in series) else []),
+            {"mark": {"type": "line", "strokeWidth": 1.6, "tooltip": True}},
             {
-                "transform": [{"filter": "datum.is_marked"}],
+                "transform": [{"filter": "datum.mark == 'dot'"}],
+                "mark": {"type": "circle", "size": 30, "opacity": 1},
+            },
+            {
+                "transform": [{"filter": "datum.mark == 'ring'"}],
                 "mark": {"type": "point", "size": 70, "strokeWidth": 2, "opacity": 1},
             },
         ],

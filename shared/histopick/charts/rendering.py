@@ -9,13 +9,26 @@ Spec = dict[str, Any]
 Format = Literal["svg", "png"]
 
 MEDIA_TYPES: dict[Format, str] = {"svg": "image/svg+xml", "png": "image/png"}
-FILE_WIDTH = 860
+FILE_WIDTH, PHONE_WIDTH = 860, 328
+WIDEST_PANEL = 420
 PNG_SCALE = 3  # about 300 dots an inch, at a page's width
 
 
-def rendered(spec: Spec, form: Literal[Format, "pdf"]) -> bytes:
-    if spec.get("width") == "container":
-        spec = spec | {"width": FILE_WIDTH}
+def fitted(spec: Spec, width: int) -> Spec:
+    """With as many panels in a row as fit. dashboard.js does the same with a page's width."""
+    spec = spec | {"params": [{"name": "room", "value": width}]}
+    if not (panels := spec.get("usermeta")):
+        return spec | {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}}
+    columns = max(1, min(panels["most"], width // panels["least"]))
+    view = {
+        "stroke": None,
+        "continuousWidth": min(WIDEST_PANEL, width // columns - panels["margin"]),
+    }
+    return spec | {"columns": columns, "config": spec["config"] | {"view": view}}
+
+
+def rendered(spec: Spec, form: Literal[Format, "pdf"], width: int = FILE_WIDTH) -> bytes:
+    spec = fitted(spec, width)
     if form == "pdf":
         return vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[])
     if form == "png":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from histopick.charts.rendering import Spec
-from histopick.charts.style import COLOURS, CONFIG
+from histopick.charts.style import COLOURS, CONFIG, IN_LINES, broken
 from histopick.schemas.charts import MOST_POINTS, Chart
 
 _MARKS: dict[str, Spec] = {
@@ -31,13 +31,25 @@ def drawn(chart: Chart) -> Spec:
     encoding: Spec = {"x": x, "y": y}
     if chart.kind == "bars":  # they lie, so that long names can be read
         names = {"field": "x", "title": chart.x or None, "type": "nominal", "sort": None}
-        encoding = {"x": y, "y": names | {"axis": {"labelLimit": 160}}}
+        encoding = {
+            "x": y,
+            "y": names | {"axis": {"labelExpr": IN_LINES, "labelLimit": 0, "labelLineHeight": 12}},
+        }
     if len({series for *_, series in chart.points}) > 1:
-        encoding["color"] = {"field": "series", "title": None, "sort": None}
+        encoding["color"] = {
+            "field": "series",
+            "title": None,
+            "sort": None,
+            "legend": {"columns": 1, "labelExpr": IN_LINES},
+        }
+    points = [
+        (broken(x, 20) if isinstance(x, str) else x, y, broken(s)) for x, y, s in chart.points
+    ]
+    lines = 1 + max((str(x).count("\n") for x, *_ in points), default=0)
     return {
         "width": "container",
-        "height": {"step": 22} if chart.kind == "bars" else 240,
-        "data": {"values": [{"x": x, "y": y, "series": series} for x, y, series in chart.points]},
+        "height": {"step": 10 + 12 * lines} if chart.kind == "bars" else 240,
+        "data": {"values": [{"x": x, "y": y, "series": series} for x, y, series in points]},
         "mark": _MARKS[chart.kind] | {"color": COLOURS[0], "tooltip": True},
         "encoding": encoding,
         "config": CONFIG,

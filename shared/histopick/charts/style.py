@@ -1,6 +1,8 @@
 """What the figures have in common."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from histopick.charts.rendering import Spec
 from histopick.schemas.selections import Selection
@@ -39,18 +41,44 @@ CONFIG = {
         "labelFontSize": 12,
         "titleFontWeight": "normal",
         "orient": "bottom",
-        "labelLimit": 320,
+        "layout": {"bottom": {"direction": "vertical"}},
+        "labelLimit": 0,
+        "titleFontSize": 12,
     },
-    "header": {"labelFontSize": 12, "labelLimit": 170, "title": None},
+    "header": {"labelFontSize": 12, "title": None},
+    "title": {"fontSize": 12, "color": INK},
+    "text": {"fontSize": 11},
 }
+LINE_CHARACTERS = 32  # that fit on a phone. A longer name is broken, and never cut
+IN_LINES = "split(datum.label, '\\n')"
+
+
+def broken(name: str, characters: int = LINE_CHARACTERS) -> str:
+    """Into lines, at a separator where there is one."""
+    rest, word = f".{{1,{characters}}}$", f".{{{characters // 2},{characters - 1}}}[ _/-]"
+    return "\n".join(re.findall(f"(?s){rest}|{word}|.{{{characters}}}", name))
+
+
+def panels(least: int, most: int, margin: int = 72) -> Spec:
+    """A panel's least width, the most in a row, and how much of that width its axis takes."""
+    return {"usermeta": {"least": least, "most": most, "margin": margin}, "spacing": 12}
+
+
+def legend_of(labels: Iterable[str]) -> Spec:
+    """For `broken` labels. Not by the plot's width: one that is laid out again loses entries."""
+    longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
+    return {
+        "columns": {"expr": f"max(1, floor((room - 50) / {7 * longest + 45}))"},
+        "labelExpr": IN_LINES,
+    }
 
 
 def value_axis(title: str | None) -> Spec:
     return {"field": "value", "type": "quantitative", "title": title, "scale": {"zero": False}}
 
 
-def picks_by_epoch(selection: Selection) -> dict[float | None, str]:
+def picks_by_epoch(selection: Selection) -> dict[float | None, list[str]]:
     titles: dict[float | None, list[str]] = defaultdict(list)
     for name, choice in selection.choices().items():
         titles[choice.epoch].append(pick_title(name))
-    return {epoch: ", ".join(picks) for epoch, picks in titles.items()}
+    return titles

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from histopick.client.connection import Connection
 from histopick.client.transfers import Transfers
 from histopick.errors import ConflictError, NotFoundError, UnavailableError
-from histopick.files import scratch_folder
+from histopick.files import cache_of, scratch_folder
 from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.common import Named, from_reply
@@ -43,7 +43,7 @@ class Api:
 
     @property
     def memo(self) -> Memo:
-        return Memo(self.home / "cache" / "memo")
+        return Memo(cache_of(self.home) / "memo")
 
     @property
     def weights_memo(self) -> Memo:
@@ -57,7 +57,7 @@ class Api:
         return scratch_folder(self.home)
 
     def cached(self, digest: str) -> Path:
-        return self.home / "cache" / "blobs" / digest
+        return cache_of(self.home) / "blobs" / digest
 
     def local_file(self, route: str, digest: str, *, is_stored: bool = True) -> Path:
         """The blob that a route gives, as a file that must not be changed."""
@@ -86,14 +86,16 @@ class Api:
         return answer
 
     def runs(self, name: str | None = None) -> list[RunSummary]:
-        return list(self.http.pages(RunSummary, "/runs", name=name))
+        runs = list(self.http.pages(RunSummary, "/runs", name=name))
+        self.http.run_names |= {run.id: run.full_name for run in runs}
+        return runs
 
     def own_run(self, name: str) -> RunSummary | None:
         return next((run for run in self.runs(Named.checked({"name": name}).name) if run.own), None)
 
     def run(self, name: str) -> RunSummary:
         team, _, name = name.rpartition("/")
-        if not (found := self.runs(name)) and name:
+        if not (found := self.runs(name)) and name and not team:
             # A run that was named for its folder has a suffix that nobody could guess.
             alike = islice(self.http.pages(RunSummary, "/runs", search=name), 5)
             if names := truncated_list(run.name for run in alike):
@@ -149,8 +151,8 @@ class Api:
                 selection.disown_file(epoch, why, has_copy=not info.pruned)
         return selection
 
-    def comparison(self, runs: list[int], *, from_first: bool = False) -> Comparison:
-        query = {"run": runs, "from_first": from_first}
+    def comparison(self, runs: list[int]) -> Comparison:
+        query = {"run": runs}
         return from_reply(Comparison, self.http.send("GET", "/comparison", params=query).json())
 
     def checkpoint(self, run: int, epoch: int) -> CheckpointInfo:
@@ -206,7 +208,8 @@ def _the_one(found: list[Shared], kind: str, team: str, name: str) -> Shared:
     """That team's; or else the caller's own; or else the only one."""
     chosen = [x for x in found if x.team == team] if team else [x for x in found if x.own] or found
     if not chosen:
-        raise NotFoundError(f"There is no {kind} named {name}. See `histopick {kind} list`.")
+        whose = f"Team {team} shares" if team else "There is"
+        raise NotFoundError(f"{whose} no {kind} named {name}. See `histopick {kind} list`.")
     if len(chosen) > 1:
         raise ConflictError(
             f"Several teams share such a {kind}: "

@@ -1,11 +1,13 @@
 """HTTP to the API: time-outs, retries, and problem documents turned back into errors."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from urllib.parse import unquote
 
 import httpx2
 from pydantic import BaseModel
@@ -16,7 +18,7 @@ from histopick.devices import Device
 from histopick.environment import Environment
 from histopick.errors import HistopickError, InputError, UnavailableError
 from histopick.files import Chunks
-from histopick.schemas.common import from_reply
+from histopick.schemas.common import DETAIL_HEADER, from_reply
 from histopick.schemas.settings import Pool
 
 if TYPE_CHECKING:
@@ -81,6 +83,7 @@ class Connection:
         self.url, self.token = url.rstrip("/"), token
         self._retry_seconds = 0 if self.embedded else environment.retry_seconds
         self._has_answered = False
+        self.run_names: dict[int, str] = {}  # by which errors call the runs that have gone
         self._http = httpx2.Client(
             base_url=f"{self.url}/v1",
             headers={"Authorization": f"Bearer {token}"} if token else {},
@@ -131,13 +134,22 @@ class Connection:
             with self._http.stream(method, path, **options) as response:
                 self._has_answered = True
                 if not response.is_success:
-                    raise _error(response)
+                    raise self._named(_error(response))
                 yield response
         except httpx2.TransportError as error:
             raise UnavailableError(
                 f"{self.url} does not answer ({str(error) or type(error).__name__}). "
                 "Check HISTOPICK_URL, and that the server is running."
             ) from None
+
+    def _named(self, error: HistopickError) -> HistopickError:
+        gone = re.fullmatch(r"Run (\d+) does not exist\.", str(error))
+        name = gone and self.run_names.get(int(gone[1]))
+        return (
+            errors.NotFoundError(f"Run {name} has been deleted, or is no longer shared.")
+            if name
+            else error
+        )
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         failures: list[float] = []  # from the first, since an upload may have run long before it
@@ -165,4 +177,8 @@ def _error(response: httpx2.Response) -> HistopickError:
             detail
         )
     default = InputError if response.is_client_error else HistopickError
-    return _ERRORS.get(status, default)(response.json()["detail"] if response.read() else detail)
+    return _ERRORS.get(status, default)(
+        response.json()["detail"]
+        if response.read()
+        else unquote(response.headers.get(DETAIL_HEADER, "")) or detail
+    )

@@ -13,13 +13,13 @@ from histopick.client.axes import Position, axis_for, go_by_step
 from histopick.client.weights import location_of, prepare_weights, reader_of
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.filenames import EPOCH, number_in
 from histopick.schemas.common import Epoch, Name, Request
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
+from histopick.text import printable
 
 
 class LoggedEpoch(Request):
@@ -48,13 +48,16 @@ def logged_file(api: Api, run: int, source: object, *, by_step: bool) -> Iterato
         yield LoggedFile()
     elif isinstance(source, str | os.PathLike):
         file = find_one_checkpoint(source, resolver(api))
-        if file.path.exists():  # otherwise reading it says what is missing
-            check_limit("max_checkpoint_bytes", file.path.stat().st_size, file.path)
         # Beside a step, a folder's number is too weak a sign of an epoch.
         is_plain = not by_step or number_in(file.path.stem) is not None or EPOCH.search(file.label)
         epoch = file.epoch_in_name() if is_plain else None
         yield LoggedFile(
-            file.path, file.label, epoch, file.step_in_name(), None, location_of(api, file)
+            file.path,
+            printable(file.label),
+            epoch,
+            file.step_in_name(),
+            None,
+            location_of(api, file),
         )
     else:
         from histopick.encoders.snapshot import snapshot  # brings torch

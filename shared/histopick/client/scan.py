@@ -36,7 +36,7 @@ from histopick.schemas.runs import CheckpointUpdate, RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.tables.reading import read_table
-from histopick.text import counted
+from histopick.text import counted, printable
 
 LARGE_COPY_BYTES = 10**9
 
@@ -186,7 +186,7 @@ class CheckpointScan:
         is_in_the_log = weights.epoch is not None and self.axis == "epoch"
         update = {
             "weights": weights.digest,
-            "file": file.label,
+            "file": printable(file.label),
             "step": number if self.axis == "step" else Position.of(file, weights).step,
             "axis": "step" if self.axis == "step" else None,
             "loss": (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss),

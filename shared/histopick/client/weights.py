@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from histopick.client.api import Api
 from histopick.encoders import factories
 from histopick.encoders.files import CheckpointFile
-from histopick.encoders.parts import parts_of, shards_of
-from histopick.errors import InputError, from_os_error
+from histopick.encoders.parts import check_size, parts_of, shards_of
+from histopick.errors import InputError, LimitError, from_os_error
 from histopick.files import digest_of_chunks, fingerprint
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
@@ -107,8 +107,11 @@ def _key(file: CheckpointFile, options: ReadOptions, version: int) -> list[objec
 
 def _state_of(file: CheckpointFile) -> list[object]:
     try:
+        check_size(file.path)
         return [fingerprint(path) for path in parts_of(file.path)]
     except OSError as error:
         raise from_os_error(error) from None
+    except LimitError:
+        raise
     except InputError as error:
         raise InputError(f"{file.path}: {error}") from None

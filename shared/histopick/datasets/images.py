@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+from warnings import filterwarnings
 
 import cv2
 import numpy as np
@@ -29,6 +30,7 @@ BRIGHT_QUANTILE = 0.99
 # a scanner's colour profile.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits().max_image_pixels)
+filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we refuse those
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 

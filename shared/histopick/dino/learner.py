@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from histopick.dino.model import DinoModel, dino_loss
 from histopick.dino.schedules import scheduled
+from histopick.encoders.as_scored import METADATA_KEY
 from histopick.encoders.checkpoint import Checkpoint
 from histopick.encoders.containers import read_container, safetensors
 from histopick.encoders.placement import best_device
@@ -107,7 +108,7 @@ class Learner(nn.Module):
 
     def load(self, path: Path) -> None:
         saved = read_container(path)
-        progress = json.loads(saved.fields[safetensors.METADATA_KEY])
+        progress = json.loads(saved.fields[METADATA_KEY])
         if progress["format"] > STATE_FORMAT:
             raise InputError("A newer histopick trained this run. Upgrade histopick.")
         self.load_state_dict({key: saved.tensors.pop(key).load() for key in self.state_dict()})

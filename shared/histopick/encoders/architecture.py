@@ -17,8 +17,9 @@ from pydantic import (
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.invalid import describe_invalid
-from histopick.schemas.settings import Activation, Pooling, PositionResize
+from histopick.schemas.settings import Activation, EncoderSettings, Pooling, PositionResize
 from histopick.schemas.training import PATCH, ModelName, ModelSettings
+from histopick.text import listed
 
 Spec = TypeVar("Spec", bound=BaseModel)
 
@@ -38,6 +39,9 @@ _ALWAYS_STORED = {
     *("activation", "layer_scale", "pre_norm", "pooling", "qkv_bias", "norm_eps"),
     *("position_resize", "mean", "std"),
 }
+
+
+_HEADS_ARGUMENT = {"timm": "num_heads", "hf": "num_attention_heads"}
 
 
 class Architecture(BaseModel):
@@ -121,6 +125,20 @@ class ModelSpec(BaseModel):
         sizes = {"embed_dim": "wide", "hidden_size": "wide", "depth": "deep"}
         shape = [f"{self.arguments[k]} {word}" for k, word in sizes.items() if k in self.arguments]
         return owner + self.name + (f" ({' and '.join(shape)})" if shape else "")
+
+
+def overridden(own: Spec, overrides: EncoderSettings | None) -> Spec:
+    changes: dict[str, Any] = overrides.model_dump(exclude_none=True) if overrides else {}
+    if isinstance(own, ModelSpec):
+        if "heads" in changes and own.kind in _HEADS_ARGUMENT:
+            heads = {_HEADS_ARGUMENT[own.kind]: changes.pop("heads")}
+            changes["arguments"] = own.arguments | heads
+        if fixed := changes.keys() - ModelSpec.model_fields.keys():
+            raise InputError(
+                f"{own.describe()} has its own {listed(sorted(fixed))}. Leave that out of "
+                "[encoder]."
+            )
+    return checked(type(own), own.model_dump() | changes) if changes else own
 
 
 def checked(kind: type[Spec], fields: object) -> Spec:

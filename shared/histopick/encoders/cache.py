@@ -6,13 +6,13 @@ from pathlib import Path
 
 from histopick.encoders.checkpoint import Checkpoint
 from histopick.environment import Environment
-from histopick.files import digest_of, scratch_folder
+from histopick.files import cache_of, digest_of, scratch_folder
 
 
 def cached_checkpoint(key: object, make: Callable[[], Checkpoint]) -> Path:
     """A file in the home's cache, which is made if it is not there."""
     home = Environment().home
-    if not (path := home / "cache" / "blobs" / digest_of(key)).exists():
+    if not (path := cache_of(home) / "blobs" / digest_of(key)).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=scratch_folder(home)) as staging:
             make().save(new := Path(staging, "weights"))

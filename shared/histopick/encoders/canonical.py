@@ -9,6 +9,7 @@ from torch import Tensor
 
 from histopick.encoders import factories
 from histopick.encoders.architecture import Architecture, ModelSpec, checked
+from histopick.encoders.as_scored import METADATA_KEY
 from histopick.encoders.containers import Container, Tensors, safetensors
 from histopick.encoders.features import Features, FeatureSpec
 from histopick.encoders.keys import under
@@ -22,7 +23,7 @@ AVERAGE_OF = "average_of"  # in the origin of an average: how many checkpoints
 
 def description_in(container: Container) -> dict[str, Any] | None:
     """None if another program wrote it."""
-    text = None if container.pickled else container.fields.get(safetensors.METADATA_KEY)
+    text = None if container.pickled else container.fields.get(METADATA_KEY)
     return None if text is None else dict(json.loads(text))
 
 

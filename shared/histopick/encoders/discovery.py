@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import get_args
 from histopick.encoders.architecture import PRESETS
 from histopick.encoders.files import SHARD, CheckpointFile, epoch_of_folder, is_features, is_weights
 from histopick.encoders.hub import HUB_PREFIX, HUB_WEIGHTS, download
-from histopick.encoders.parts import DCP_METADATA, DCP_SUFFIX
+from histopick.encoders.parts import DCP_METADATA, DCP_SUFFIX, check_size
 from histopick.errors import InputError, from_os_error
 from histopick.filenames import number_in
 from histopick.files import as_path, walk
@@ -72,6 +73,8 @@ def find_one_checkpoint(
     if len(files) > 1:
         labels = truncated_list(file.label for file in files)
         raise InputError(f"{source} holds {len(files)} checkpoints ({labels}). Name one.")
+    with suppress(FileNotFoundError):  # reading it will say what is missing
+        check_size(files[0].path)
     return files[0]
 
 

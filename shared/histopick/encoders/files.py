@@ -7,7 +7,7 @@ from pathlib import Path
 from histopick.encoders.parts import is_shard_index
 from histopick.filenames import EPOCH, number_in, numbers_in, step_in
 
-_WEIGHTS = re.compile(r".*\.(pth|pt|ckpt|safetensors|pth\.tar)|pytorch_model\.bin", re.I)
+_WEIGHTS = re.compile(r".*\.(pth|pt|ckpt|safetensors|pth\.tar)|pytorch_model\.bin", re.I | re.S)
 SHARD = re.compile(r".*-\d{5}-of-\d{5}\.(safetensors|bin)")
 _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state)(_\d+)?\.pth?|.*_optim_states\.pt", re.I

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.filenames import numbers_in
 
@@ -53,6 +54,12 @@ def trainer_configs(path: Path) -> list[Path]:
         if not (is_its_own or _WITHIN_A_RUN.fullmatch(folder.name)):
             break
     return []
+
+
+def check_size(path: Path) -> None:
+    """Before torch is imported, which takes seconds and much memory."""
+    for part in (path, *shards_of(path)):
+        check_limit("max_checkpoint_bytes", part.stat().st_size, part)
 
 
 def parts_of(path: Path) -> list[Path]:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from histopick.encoders.architecture import Architecture, ModelSpec, checked
+from histopick.encoders.architecture import Architecture, ModelSpec, overridden
 from histopick.encoders.building import encoder_of, is_optional, saved_tensors, skeleton_of
 from histopick.encoders.containers import Tensors
 from histopick.encoders.embedding import Embedder
@@ -20,9 +19,7 @@ from histopick.encoders.wrapped import AnyEncoder
 from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.settings import EncoderSettings, Precision
-from histopick.text import listed, truncated_list
-
-_HEADS_ARGUMENT = {"timm": "num_heads", "hf": "num_attention_heads"}
+from histopick.text import truncated_list
 
 
 @dataclass(frozen=True)
@@ -74,20 +71,9 @@ class EncoderWeights:
         return own.width if isinstance(own, Architecture) else skeleton_of(own).width
 
     def overridden(self, overrides: EncoderSettings | None) -> "EncoderWeights":
-        changes: dict[str, Any] = overrides.model_dump(exclude_none=True) if overrides else {}
         own = self.architecture
-        if isinstance(own, ModelSpec):
-            if "heads" in changes and own.kind in _HEADS_ARGUMENT:
-                heads = {_HEADS_ARGUMENT[own.kind]: changes.pop("heads")}
-                changes["arguments"] = own.arguments | heads
-            if fixed := changes.keys() - ModelSpec.model_fields.keys():
-                raise InputError(
-                    f"{own.describe()} has its own {listed(sorted(fixed))}. "
-                    "Leave that out of [encoder]."
-                )
-        if not changes:
-            return self
-        return replace(self, architecture=checked(type(own), own.model_dump() | changes))
+        changed = overridden(own, overrides)
+        return self if changed is own else replace(self, architecture=changed)
 
     def encoder(self, overrides: EncoderSettings | None = None) -> AnyEncoder:
         architecture = self.overridden(overrides).architecture

@@ -1,6 +1,7 @@
 """The report card as files."""
 
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 
 from histopick.files import atomic_write
@@ -12,7 +13,7 @@ PAGE, DOCUMENT = "report.html", "report.json"
 
 def write_card(card: ReportCard, pictures: Mapping[str, bytes], folder: Path) -> None:
     urls = {name: data_url(png, "image/png") for name, png in pictures.items()}
-    page = render("miso_report.html", card=card, urls=urls)
+    page = render("miso_report.html", card=card, urls=urls, made=date.today())
     for name, text in ((PAGE, page), (DOCUMENT, card.model_dump_json(indent=2))):
         with atomic_write(folder / name) as file:
             file.write(text.encode())

@@ -1,6 +1,7 @@
 """HTML that both the dashboard and the files for sending are made of. Values are always escaped."""
 
 import base64
+import shlex
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -8,9 +9,21 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from histopick.charts import MOST_METRICS
+from histopick.schemas.miso import BEST_RULE_CAVEAT
 from histopick.schemas.selections import Selection
 from histopick.text import counted
-from histopick.wording import duration, grounds, number, pick_title, ranges, signed
+from histopick.wording import (
+    duration,
+    estimate,
+    grounds,
+    number,
+    on_averages,
+    on_stopped,
+    pick_title,
+    ranges,
+    signed,
+    standings,
+)
 
 
 @cache
@@ -24,14 +37,33 @@ def templates() -> Environment:
     )
     environment.filters |= {
         f.__name__: f
-        for f in (counted, duration, grounds, number, pick_title, ranges, score_rows, signed)
+        for f in (
+            counted,
+            duration,
+            grounds,
+            number,
+            pick_title,
+            ranges,
+            score_rows,
+            signed,
+            estimate,
+            export_command,
+            on_averages,
+            on_stopped,
+            standings,
+        )
     }
     environment.globals["most_metrics"] = MOST_METRICS
+    environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
     return environment
 
 
 def render(template: str, **values: Any) -> str:
     return templates().get_template(template).render(values)
+
+
+def export_command(run: str, epoch: int) -> str:
+    return shlex.join(["histopick", "export", run, "--epoch", str(epoch), "-o", "encoder"])
 
 
 def score_rows(selection: Selection) -> Iterator[tuple[object, list[str]]]:

@@ -17,6 +17,9 @@ T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 
+DETAIL_HEADER = "X-Problem-Detail"  # for the answer to HEAD, which has no body
+
+
 def _printable(text: str) -> str:
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValueError("must not hold control characters")

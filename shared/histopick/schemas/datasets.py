@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, mode
 from histopick.schemas.common import Digest, FileName, Label, Named, Request
 from histopick.schemas.settings import Count, TilingSettings
 from histopick.schemas.teams import Owned
-from histopick.text import printable
+from histopick.text import counted, printable
 
 TILE_SIZE = 224
 
@@ -144,6 +144,17 @@ class Manifest(Request):
     @property
     def count(self) -> int:
         return len(self.slides) if self.kind == "slides" else sum(map(self._items_in, self.shards))
+
+    def contents(self) -> str:
+        """What `count` counts, and what it leaves out."""
+        noun = {"tiles": "tile", "classes": "tile", "slides": "slide"}.get(self.kind, "image")
+        text = counted(self.count, noun)
+        if self.training:
+            trained = sum(shard.count for shard in self.training)
+            return f"{text} held out for evaluation, and {trained:,} to train on"
+        if self.kind in ("slides", "bags"):
+            text += f", with {counted(sum(shard.count for shard in self.shards), 'tile')}"
+        return text + f" (a sample of {self.count + self.unpacked:,})" * bool(self.unpacked)
 
     def bags(self) -> list[list[Shard]]:
         """The shards of each slide, for the kind `slides`."""

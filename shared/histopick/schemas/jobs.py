@@ -10,6 +10,7 @@ from histopick.text import counted
 JobKind = Literal["evaluate", "embed", "tile", "train", "miso"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
+STOPPED_STATES: tuple[JobState, ...] = ("failed", "cancelled")
 EVALUATING: tuple[JobKind, ...] = ("evaluate", "embed")  # whose work is in forward passes
 POOLS = ("cpu", "gpu", "train")
 

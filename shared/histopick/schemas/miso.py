@@ -15,6 +15,7 @@ Network = Literal["vgg_att", "vgg19"]
 MapName = Literal["ppm", "pcm", "ssm", "sam", "cam"]
 
 Side = Annotated[int, Field(ge=100, le=14_000)]
+BEST_RULE_CAVEAT = "That rule is the best of six on the test images, so its figures are optimistic."
 
 
 class MisoSettings(Request):

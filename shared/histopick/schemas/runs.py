@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from histopick.schemas.charts import CHART_SUFFIX
-from histopick.schemas.common import Digest, Epoch, FileName, Label, Named, Request, Value
+from histopick.schemas.common import Digest, Epoch, FileName, Label, Name, Named, Request, Value
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import Advice, AliasName, Axis, Direction, PickName, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import Evaluation, Suite
 from histopick.schemas.teams import Owned
+from histopick.text import counted
 
 RunOrder = Literal["oldest", "newest", "name"]
 
@@ -26,11 +27,16 @@ class RunSummary(Owned):
     checkpoints: int
     last_epoch: int | None
     jobs_left: int
+    jobs_stopped: int = Field(0, description="That failed or were cancelled, and are still needed.")
     axis: Axis = Field("epoch", description="What the fields named `epoch` count.")
     recommended: int | None = Field(None, description="The epoch that its alias points to.")
     picks: dict[PickName, int] = Field(description="The epochs that the aliases point to.")
     advice: Advice | None
     created_at: datetime
+
+    def unfinished(self) -> dict[str, str]:
+        counts = {"left": self.jobs_left, "failed or cancelled": self.jobs_stopped}
+        return {what: f"{counted(n, 'job')} {what}" for what, n in counts.items() if n}
 
 
 class RunInfo(RunSummary):
@@ -140,6 +146,10 @@ class MetricImport(Request):
         if unknown := self.directions.keys() - self.columns.keys():
             raise ValueError(f"directions: {min(unknown)!r} is not among the columns")
         return self
+
+
+class RunImport(MetricImport):
+    run: Name = Field(description="It is made if it is new, and only if the table is taken.")
 
 
 class ImportReport(BaseModel):

@@ -136,7 +136,13 @@ class Average(BaseModel):
     of: list[Literal["last", "around"]] = Field(description="The last, or around the recommended.")
     epochs: list[int]
     scores: dict[str, float]
-    gain: Estimate | None = Field(description="In mean score, over the recommended checkpoint.")
+    gain: Estimate = Field(description="In mean score, over the recommended checkpoint.")
+
+
+class StoppedJob(BaseModel):
+    job: int
+    epoch: int
+    state: Literal["failed", "cancelled"]
 
 
 class Exclusion(BaseModel):
@@ -157,6 +163,7 @@ class Selection(BaseModel):
     directions: dict[str, Direction] = Field({}, description="Which values are better.")
     excluded: list[Exclusion]
     provisional: bool = False
+    stopped: list[StoppedJob] = Field([], description="Its scores lack what these would give.")
     profile: str | None = None
     branch: str | None = Field(
         None, description="What was scored: `student`, `teacher`, a key, or a file's only `model`."
@@ -171,7 +178,7 @@ class Selection(BaseModel):
     runs: list[Standing] = Field(
         [], description="Of several runs, best first. The other fields are then of the best."
     )
-    averages: list[Average] = Field([], description="Those that `evaluate` was asked for.")
+    averages: list[Average] = Field([], description="Those of its checkpoints that were scored.")
 
     def choices(self) -> dict[AliasName, Recommendation | Pick]:
         """The recommendation and the picks, as far as there are any."""
@@ -191,6 +198,9 @@ class Selection(BaseModel):
             "with this run's name."
         )
         self.warnings.append(f"{self.axis.capitalize()} {epoch}: {why} {remedy}")
+
+    def picks_at(self, epoch: int) -> list[AliasName]:
+        return [name for name, choice in self.choices().items() if choice.epoch == epoch]
 
     def diagnostics(self) -> list[str]:
         return [name for name in ("stain_stability", "patch_locality") if name in self.table]

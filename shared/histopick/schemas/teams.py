@@ -35,6 +35,7 @@ class Identity(BaseModel):
 class TokenCreate(Request):
     role: TokenRole
     name: Label = Field("unnamed", description="Who or what uses it.")
+    unique: bool = Field(False, description="Refuse if a token of this name is in use.")
 
 
 class TokenInfo(BaseModel):

@@ -13,6 +13,7 @@ from histopick.selection.curves import Curves
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
 from histopick.tables.names import key
+from histopick.tables.percent import in_fractions
 from histopick.tables.table import Column, MetricTable
 from histopick.text import listed, truncated_list
 
@@ -49,7 +50,9 @@ class Field:
 
     @classmethod
     def of(cls, tables: Mapping[str, MetricTable]) -> "Field":
-        posteriors = {run: posterior_of(Curves(table)) for run, table in tables.items()}
+        posteriors = {
+            run: posterior_of(Curves(in_fractions(table))) for run, table in tables.items()
+        }
         entrants = [Entrant(run, own, recommend(own)) for run, own in posteriors.items() if own]
         return cls(entrants, [run for run, own in posteriors.items() if not own])
 

@@ -19,7 +19,7 @@ class Ranking(NamedTuple):
     warnings: list[str]
 
 
-def rank(tables: Mapping[str, MetricTable], *, from_first: bool) -> Ranking:
+def rank(tables: Mapping[str, MetricTable], *, from_first: bool = False) -> Ranking:
     if len((field := Field.of(tables)).entrants) < 2:
         return Ranking({}, None, [])
     try:

@@ -132,6 +132,14 @@ def rivals(roles: Mapping[str, Role]) -> tuple[list[str], list[str]]:
     ]
 
 
+def is_the_loss(name: str) -> bool:
+    return key(name) in ("loss", "train_loss")
+
+
+def is_held_out(name: str) -> bool:
+    return key(name).startswith(("held_out_", "heldout_"))
+
+
 def is_a_share(name: str) -> bool:
     """Whether its score cannot pass 1, unless it is in percent."""
     return meaning(name).measure in SCORES.keys() - {"error"} and "loss" not in words(name)
@@ -145,6 +153,7 @@ def score_of_stderr(name: str) -> str | None:
 
 def split_remarks(header: str) -> tuple[str, Role | None, Direction | None]:
     """Take apart `my score [other, lower]`, which is how a file states a role or a direction."""
+    header = re.sub(r"^'(?='*[=+\-@])", "", header)  # which keeps a spreadsheet from running it
     if match := _REMARKS.fullmatch(header):
         remarks = {remark.strip() for remark in match[2].lower().split(",")}
         roles, directions = (

@@ -1,11 +1,17 @@
 """Whether a column of scores is in fractions or in percent."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from histopick.arrays import Array
 from histopick.errors import InputError
+from histopick.schemas.selections import BENCHMARK_ROLES
+from histopick.tables import names
+from histopick.tables.table import MetricTable
 
 SURELY_PERCENT = 2  # below it, a value over 1 may as well be a mistake
+AS_PERCENTAGES = "values were read as percentages"
 LEAP = (60, 160)  # the ratios of neighbours that look like a change of unit
 
 
@@ -45,14 +51,35 @@ def unit_of(
             "and leave a missing one empty."
         )
     if not is_small.any():
-        return 100, f"{name}: values were read as percentages."
+        return 100, f"{name}: {AS_PERCENTAGES}."
     # A curve may start below 1%, but does not return there.
     large, small = np.argmax(values >= SURELY_PERCENT), np.flatnonzero(is_small)[-1]
     if small > large:
         raise refusal(small, large)
-    return 100, f"{name}: values were read as percentages, so {cited(small)} is below 1%."
+    return 100, f"{name}: {AS_PERCENTAGES}, so {cited(small)} is below 1%."
 
 
 def _is_level_as_fractions(start: Array) -> bool:
     """A curve that climbs from below 1% multiplies from one score to the next."""
     return len(start) > 1 and start[-1] > 0.3 and start[-2] > 0.6 * start[-1]
+
+
+def in_fractions(table: MetricTable) -> MetricTable:
+    """To set it beside others. What a training loop reported, or had no vote, is as written."""
+    columns, warnings = dict(table.columns), [*table.warnings]
+    for name, column in table.columns.items():
+        values = np.abs(column.values[column.known])
+        is_a_score = column.role in BENCHMARK_ROLES or names.is_held_out(name)
+        if (
+            is_a_score
+            and len(values)
+            and names.is_a_share(name)
+            and not column.protocol
+            and SURELY_PERCENT <= values.max() <= 100
+        ):
+            parts = {part: getattr(column, part) for part in ("values", "stderr", "repeated")}
+            columns[name] = replace(
+                column, **{k: v / 100 for k, v in parts.items() if v is not None}
+            )
+            warnings.append(f"{name}: {AS_PERCENTAGES}.")
+    return replace(table, columns=columns, warnings=warnings)

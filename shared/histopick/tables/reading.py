@@ -25,7 +25,7 @@ EPOCH_KEYS = ("epoch", "epochs")
 STEP_KEYS = ("step", "global_step", "trainer_global_step", "steps", "iteration", "iter")
 FILE_KEYS = ("file", "filename", "file_name", "checkpoint", "ckpt", "checkpoint_path", "path")
 
-_INDEX_KEYS = EPOCH_KEYS + STEP_KEYS + FILE_KEYS
+INDEX_KEYS = EPOCH_KEYS + STEP_KEYS + FILE_KEYS
 
 _HEADER = Header(
     "an epoch, step, iteration or file column",
@@ -43,7 +43,7 @@ def read_tables(
     kept where the table allows.
     """
     records, tables = _records(source), {}
-    index = records.find(*_INDEX_KEYS)
+    index = records.find(*INDEX_KEYS)
     for owner, columns in runs.by_wandb_column(records, options).items():
         for name, run in runs.by_column(columns, runs.RUN_KEYS, index).items():
             parts = runs.by_column(run, runs.REPLICATE_KEYS, index)
@@ -73,7 +73,7 @@ def _at_epoch_0(records: Records) -> Records:
 
 
 def _table(records: Records, options: TableOptions, run_axis: Axis | None) -> MetricTable:
-    records = shapes.widened(records, _INDEX_KEYS)
+    records = shapes.widened(records, INDEX_KEYS)
     if not records.rows:
         raise InputError(f"{records.source} has no rows below its header.")
     if not records.find(*EPOCH_KEYS, *STEP_KEYS):

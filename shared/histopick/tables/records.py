@@ -109,7 +109,11 @@ def _from_delimited(source: str, lines: list[str], header: Header) -> Records:
         found = {s: row for s in SEPARATORS if (row := _header_row(rows(s), header))}
         if not found:
             raise _no_header(source, header)
-        separator = max(found, key=lambda s: len(found[s][1]))
+        # A name may hold another separator, but then the rows below it do not.
+        below = {
+            s: [len(r) for _, r in islice(rows(s), found[s][0], found[s][0] + 9)] for s in found
+        }
+        separator = max(found, key=lambda s: (max(below[s], default=0) > 1, len(found[s][1])))
         return _below_header(source, rows(separator), *found[separator], unit="line")
     except csv.Error as error:
         raise InputError(

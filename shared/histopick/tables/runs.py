@@ -66,7 +66,11 @@ def _bare_runs(records: Records, options: TableOptions) -> dict[str, None]:
     for column in records.columns:
         owner, _, metric = column.rpartition(" - ")
         is_flagged = not flagged.isdisjoint(map(names.key, (column, metric)))
-        if owner and (is_flagged or names.meaning(metric).role != "ignored"):
+        if (
+            owner
+            and not names.split_remarks(column)[1]
+            and (is_flagged or names.meaning(metric).role != "ignored")
+        ):
             owners[metric].append(owner)
             is_stated &= names.key(column) in flagged
     every = dict.fromkeys(owner for runs in owners.values() for owner in runs)

@@ -5,16 +5,20 @@ from dataclasses import replace
 from histopick.tables import names
 from histopick.tables.records import Records
 
+_METRIC, _VALUE = ("metric", "metric_name", "key", "tag", "name", "variable"), ("value", "score")
+_SPLIT, _TASK = ("split", "phase", "stage", "mode"), ("benchmark", "dataset", "task")
+SHAPE_KEYS = _METRIC + _VALUE + _SPLIT + _TASK
+
 
 def widened(records: Records, index_keys: tuple[str, ...]) -> Records:
     """A long table as a sparse wide one. A row's split and benchmark go into its metrics' names."""
-    metric = records.find("metric", "metric_name", "key", "tag", "name", "variable")
-    value = records.find("value", "score")
+    metric = records.find(*_METRIC)
+    value = records.find(*_VALUE)
     if metric is None or value is None:
         metric = value = None
     qualifiers = [
         column
-        for keys in (("split", "phase", "stage", "mode"), ("benchmark", "dataset", "task"))
+        for keys in (_SPLIT, _TASK)
         if (column := records.find(*keys))
         and (metric or len({row.get(column) for _, row in records.rows}) > 1)
     ]

@@ -22,6 +22,7 @@ class Column:
     resampled: Array | None = None
     repeated: Array | None = None  # and (repeats, rows) for each split and seed,
     protocol: Mapping[str, Any] | None = None  # and what it was measured with.
+    is_label_free: bool = False  # so a rank metric or a diagnostic, whether or not it votes
 
     @property
     def known(self) -> Array:

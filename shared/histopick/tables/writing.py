@@ -2,13 +2,18 @@
 
 import csv
 import io
+import re
 
 from histopick.schemas.selections import Role
 from histopick.tables import names
 from histopick.tables.columns import assign_roles
+from histopick.tables.reading import INDEX_KEYS
+from histopick.tables.runs import REPLICATE_KEYS, RUN_KEYS
+from histopick.tables.shapes import SHAPE_KEYS
 from histopick.tables.table import MetricTable
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# A name that begins with our guard gets another, so that taking one off is never wrong.
+_GUARDED = re.compile(r"'*[=+\-@]")
 
 
 def to_csv(table: MetricTable) -> str:
@@ -17,6 +22,8 @@ def to_csv(table: MetricTable) -> str:
     # Stating one score's role can change that of another of the same benchmark.
     while wrong := [n for n, role in assign_roles(filled, stated).items() if role != roles[n]]:
         stated |= {name: roles[name] for name in wrong}
+
+    stated |= {name: roles[name] for name in roles if _looks_like_no_metric(name)}
 
     header: list[str] = [table.axis]
     for name, column in table.columns.items():
@@ -34,4 +41,11 @@ def to_csv(table: MetricTable) -> str:
 
 def as_text(cell: str) -> str:
     """Keep a spreadsheet from running a user's text as a formula."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if _GUARDED.match(cell) else cell
+
+
+def _looks_like_no_metric(name: str) -> bool:
+    """A stated role shows that it is one."""
+    is_reserved = names.key(name) in (*INDEX_KEYS, *RUN_KEYS, *REPLICATE_KEYS, *SHAPE_KEYS)
+    is_decorated = " - " in name or name.lower().endswith(("__min", "__max", "]"))
+    return is_reserved or is_decorated or not any(map(str.isalpha, name))

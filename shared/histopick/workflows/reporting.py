@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from histopick.charts.figures import selection_figures
-from histopick.charts.rendering import MEDIA_TYPES, rendered
+from histopick.charts.plot import runs_figure, series_of
+from histopick.charts.rendering import FILE_WIDTH, MEDIA_TYPES, PHONE_WIDTH, rendered
 from histopick.errors import InputError
 from histopick.files import as_path, atomic_write
 from histopick.pages import data_url, render
@@ -84,8 +85,14 @@ def _write(
     evaluations: Sequence[object],
 ) -> list[Path]:
     specs = selection_figures(selection)
+    if selection.runs:
+        specs = {"runs": runs_figure([*series_of(selection)])[0]} | specs
     figures = {
-        name: data_url(rendered(spec, "svg"), MEDIA_TYPES["svg"]) for name, spec in specs.items()
+        name: [
+            data_url(rendered(spec, "svg", w), MEDIA_TYPES["svg"])
+            for w in (FILE_WIDTH, PHONE_WIDTH)
+        ]
+        for name, spec in specs.items()
     }
     page = render(
         "report.html",

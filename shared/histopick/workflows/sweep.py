@@ -1,5 +1,6 @@
 """Record a run's checkpoints, and wait for its selection."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
@@ -11,6 +12,7 @@ from histopick.errors import InputError
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.selections import SelectionRequest
 from histopick.schemas.suites import Suite
+from histopick.text import truncated_list
 from histopick.views import Selection
 from histopick.workflows.gathering import Gathering
 from histopick.workflows.placement import Placement
@@ -52,9 +54,13 @@ def settle(client: Client, run: Run, problems: Sequence[str] = ()) -> Selection:
     client.api.reconcile(run.id)
     run.wait()
     selection = Selection.of(client.api.select(SelectionRequest(run=run.id, allow_empty=True)))
+    by_error = defaultdict(list)
+    for job in _stopped(client, run):
+        by_error[job.error or "cancelled."].append(job)
     failed = (
-        f"Job {job.id} ({selection.axis} {job.epoch}): {job.error or 'cancelled.'}"
-        for job in _stopped(client, run)
+        f"Job {truncated_list(job.id for job in jobs)} ({selection.axis} "
+        f"{truncated_list(dict.fromkeys(job.epoch for job in jobs))}): {error}"
+        for error, jobs in by_error.items()
     )
     selection.problems = [*problems, *failed]
     return selection

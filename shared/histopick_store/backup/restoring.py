@@ -1,8 +1,6 @@
 """Add a backup, or an embedded home, to stores that may be empty or in use."""
 
-import sqlite3
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +22,7 @@ from histopick_store.backup.snapshots import (
 )
 from histopick_store.blobs.catalogue import hold, key_of
 from histopick_store.blobs.objects import Folder
-from histopick_store.database import insert
+from histopick_store.database import copy_database, insert
 from histopick_store.models import Base, Checkpoint, Dataset, Run, Team, Token
 from histopick_store.store import Store
 from histopick_store.tokens import LOCAL_TEAM, team_named
@@ -48,7 +46,7 @@ def restore(
     snapshot = _snapshot_at(path, store.settings.database_path.name)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        opened(_copied(snapshot, Path(scratch))) as source,
+        opened(copy_database(snapshot, Path(scratch))) as source,
     ):
         if not inspect(source).has_table(Team.__tablename__):
             raise InputError(f"{snapshot} is no histopick database.")
@@ -88,19 +86,6 @@ def _snapshot_at(path: Path, name_in_a_home: str) -> Path:
         if candidate.is_file():
             return candidate
     raise InputError(f"{path} holds neither a backup nor a histopick home.")
-
-
-def _copied(snapshot: Path, folder: Path) -> Path:
-    """The original is only read, even if it is of an older format."""
-    try:
-        with (
-            closing(sqlite3.connect(f"{snapshot.absolute().as_uri()}?mode=ro", uri=True)) as source,
-            closing(sqlite3.connect(folder / snapshot.name)) as target,
-        ):
-            source.backup(target)
-    except sqlite3.Error as error:
-        raise InputError(f"{snapshot} cannot be restored: {error}.") from None
-    return folder / snapshot.name
 
 
 def _team_names(source: Connection, heir: str | None, is_shared: bool) -> dict[int, str]:
@@ -152,9 +137,11 @@ def _copy_blobs(
         if is_listed and store.blobs.objects.size(key_of(team, blob.digest)) == blob.size:
             continue  # so a restore that was cut off goes on
         try:
-            store.blobs.write(team, blob.digest, copies.read(blob.key, 0, blob.size), blob.size)
+            store.blobs.write(
+                team, blob.digest, copies.read(blob.key, 0, blob.size), blob.size, DamagedError
+            )
             copied += 1
-        except (DamagedError, InputError):
+        except DamagedError:  # any other error is no fault of the backup, and ends the restore
             lost.append(str(copies.path(blob.key)))
     return copied, lost
 

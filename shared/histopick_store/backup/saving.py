@@ -12,7 +12,7 @@ from filelock import FileLock
 from sqlalchemy import insert, select, update
 
 from histopick.errors import DamagedError, InputError
-from histopick.files import atomic_write, digest_of_file, entries
+from histopick.files import PARTIAL_SUFFIX, atomic_write, digest_of_file, entries, remove_partial
 from histopick.reporting import Reporter
 from histopick.text import counted
 from histopick_store import schema
@@ -47,6 +47,7 @@ def back_up(
     _claim(folder, store)
     with FileLock(folder / ".lock"), tempfile.TemporaryDirectory() as scratch:
         rows, copies = Path(scratch, "rows.db"), Folder(folder / "blobs")
+        remove_partial(folder.rglob(f"*{PARTIAL_SUFFIX}"), 0)  # a killed backup's
         if verify:
             _drop_rotten(copies, reporter)
         lost: set[StoredBlob] = set()

@@ -91,11 +91,18 @@ class Blobs:
         self._upsert(team, digest, wanted_at=func.now(), size=size)
         return digest
 
-    def write(self, team: int, digest: str, chunks: Iterable[bytes], size: int) -> None:
-        """Store the chunks, unless they turn out not to have this digest."""
+    def write(
+        self,
+        team: int,
+        digest: str,
+        chunks: Iterable[bytes],
+        size: int,
+        mismatch: type[Exception] = InputError,
+    ) -> None:
+        """Store the chunks or, if they turn out not to have this digest, raise `mismatch`."""
         # The row comes first, so that the collector finds an object whose writer died.
         self._upsert(team, digest, wanted_at=func.now())
-        self.objects.write(key_of(team, digest), checked(chunks, digest, size, InputError), size)
+        self.objects.write(key_of(team, digest), checked(chunks, digest, size, mismatch), size)
         self._upsert(team, digest, wanted_at=func.now(), size=size)
 
     def read(self, team: int, digest: str, start: int, length: int) -> Iterator[bytes]:

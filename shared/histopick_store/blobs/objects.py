@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
-from histopick.errors import DamagedError
+from histopick.errors import DamagedError, from_os_error
 from histopick.files import CHUNK_BYTES, atomic_write, read_range
 
 LOST = "The blob store has lost a file. Run `histopick admin restore --blobs-only`."
@@ -59,6 +59,8 @@ class Folder:
             yield from read_range(self.folder / key, start, length)
         except FileNotFoundError:
             raise DamagedError(LOST) from None
+        except OSError as error:  # or whoever is writing it elsewhere would blame that place
+            raise from_os_error(error, self.folder / key) from None
 
     def size(self, key: str) -> int | None:
         return path.stat().st_size if (path := self.folder / key).is_file() else None

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from histopick.errors import HistopickError
+from histopick.schemas.common import DETAIL_HEADER
 from histopick.schemas.invalid import describe_invalid
 from histopick_store.logs import log
 
@@ -26,6 +28,10 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
     # json.dumps escapes the lone surrogates that a bad request can bring into a message.
     body = json.dumps(document | {"detail": detail})
+    headers = {
+        **(headers or {}),
+        DETAIL_HEADER: quote(detail[:300], " ,;", errors="replace").strip(),
+    }
     return Response(body, status, headers, media_type="application/problem+json")
 
 

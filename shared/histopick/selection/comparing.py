@@ -1,0 +1,171 @@
+"""Several runs side by side: the paper's table of results, their order, and their curves."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from histopick.files import digest_of
+from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Series
+from histopick.schemas.selections import BENCHMARK_ROLES, Estimate
+from histopick.selection.curves import Curves
+from histopick.selection.ranking import rank
+from histopick.selection.selecting import make_selection, standard_errors
+from histopick.tables import names
+from histopick.tables.percent import AS_PERCENTAGES, in_fractions
+from histopick.tables.table import Column, MetricTable
+from histopick.text import truncated_list
+
+
+class Headings:
+    """One for each metric, however it is spelt, and for each protocol that measured it."""
+
+    def __init__(self, columns: list[Column]) -> None:
+        self.kinds: dict[str, dict[str | None, Column]] = defaultdict(dict)
+        for column in sorted(columns, key=lambda column: names.is_held_out(column.name)):
+            self.kinds[names.key(_name(column))].setdefault(_protocol(column), column)
+
+    def of(self, column: Column) -> str:
+        kinds, protocol = self.kinds[names.key(_name(column))], _protocol(column)
+        name = _name(next(iter(kinds.values())))
+        is_plain = len(kinds) == 1 and (protocol or not _is_a_score(column))
+        return name if is_plain else f"{name} ({protocol or 'reported'})"
+
+    def scores(self) -> list[Column]:
+        return [c for kinds in self.kinds.values() for c in kinds.values() if _is_a_score(c)]
+
+    def warnings(self) -> Iterator[str]:
+        if reported := [_name(column) for column in self.scores() if not column.protocol]:
+            yield (
+                f"{truncated_list(reported)}: not measured by histopick, so perhaps not alike in "
+                "every run."
+            )
+        for kinds in self.kinds.values():
+            columns = [c for c in kinds.values() if _is_a_score(c)]
+            if len(known := [c.protocol for c in columns if c.protocol]) > 1:
+                parts = dict.fromkeys(part for protocol in known for part in protocol)
+                differing = [k for k in parts if any(p.get(k) != known[0].get(k) for p in known)]
+                yield (
+                    f"{_name(columns[0])} has a column for each protocol, since they "
+                    f"differ in {truncated_list(differing)}."
+                )
+
+
+def compare(tables: Mapping[str, MetricTable], *, with_curves: bool = False) -> Comparison:
+    tables = {run: in_fractions(table) for run, table in tables.items()}
+    shown = {run: [*filter(_is_shown, table.columns.values())] for run, table in tables.items()}
+    headings, ranking = Headings([c for own in shown.values() for c in own]), rank(tables)
+    places = {run: _places(table) for run, table in tables.items()}
+    rows = [
+        ComparedRow(
+            run=run,
+            pick=pick,
+            epoch=epoch,
+            axis=table.axis,
+            scores={
+                headings.of(column): estimate
+                for column in filter(_is_a_score, shown[run])
+                if (estimate := _estimate(column, table.epochs.index(epoch)))
+            },
+        )
+        for run, table in tables.items()
+        for pick, epoch in places[run].items()
+    ]
+    leading = {row.run: row for row in reversed(rows)}  # its recommendation, if it has one
+    for run, difference in ranking.differences.items():
+        leading[run].difference = difference
+    order = [run for run in {**ranking.differences, **tables} if run in leading]
+    return Comparison(
+        columns=[
+            ComparedColumn(
+                name=headings.of(c),
+                held_out=names.is_held_out(c.name),
+                direction=c.direction,
+                protocol=_protocol(c),
+            )
+            for c in headings.scores()
+        ],
+        rows=rows,
+        runs=[leading[run] for run in order],
+        curves=[
+            series
+            for run in (order if with_curves else ())
+            for series in _series(run, tables[run], shown[run], headings, places[run])
+        ],
+        verdict=ranking.verdict,
+        warnings=[
+            *(w for run, table in tables.items() for w in _warnings(run, table, places[run])),
+            *headings.warnings(),
+            *ranking.warnings,
+        ],
+    )
+
+
+def _is_a_score(column: Column) -> bool:
+    """Also one that histopick computed, and that has no vote at the run's magnification."""
+    is_reported = (column.votes and column.role in BENCHMARK_ROLES) or names.is_held_out(
+        column.name
+    )
+    is_computed = column.protocol is not None and not column.is_label_free
+    return is_computed or (
+        is_reported
+        and not column.name.startswith("extra_")
+        and not names.score_of_stderr(column.name)
+    )
+
+
+def _is_shown(column: Column) -> bool:
+    return _is_a_score(column) or column.role == "rank" or names.is_the_loss(column.name)
+
+
+def _name(column: Column) -> str:
+    return "loss" if names.is_the_loss(column.name) else column.name.removeprefix("extra_")
+
+
+def _protocol(column: Column) -> str | None:
+    return digest_of(column.protocol)[:8] if column.protocol else None
+
+
+def _places(table: MetricTable) -> dict[str, int]:
+    if len(table.epochs) < 2:
+        return {"reference": table.epochs[0]} if table.epochs else {}
+    selection = make_selection(table, assess=False)
+    final = (
+        selection.recommended.final_epoch
+        if selection.recommended
+        else max(table.weights or table.epochs)
+    )
+    return {**{name: choice.epoch for name, choice in selection.choices().items()}, "final": final}
+
+
+def _warnings(run: str, table: MetricTable, places: dict[str, int]) -> Iterator[str]:
+    yield from (f"{run}: {warning}" for warning in table.warnings if AS_PERCENTAGES in warning)
+    if "final" in places and places["final"] != table.epochs[-1]:
+        yield f"{run}: its final row is the last with scores, {table.axis} {places['final']}."
+
+
+def _estimate(column: Column, row: int) -> Estimate | None:
+    if not np.isfinite(value := column.values[row]):
+        return None
+    if column.resampled is None or np.isnan(column.resampled[:, row]).all():
+        return Estimate(value=value)
+    low, high = np.nanpercentile(column.resampled[:, row], [2.5, 97.5])
+    return Estimate(value=value, low=low, high=high)
+
+
+def _series(
+    run: str, table: MetricTable, columns: list[Column], headings: Headings, places: dict[str, int]
+) -> Iterator[Series]:
+    values, errors = table.to_columns(), standard_errors(Curves(table))
+    picks = {name: epoch for name, epoch in places.items() if name != "final"}
+    for column in sorted(columns, key=lambda column: not _is_a_score(column)):
+        if column.known.any():
+            yield Series.of(
+                run,
+                headings.of(column),
+                table.axis,
+                table.epochs,
+                values[column.name],
+                errors.get(column.name),
+                picks,
+            )
