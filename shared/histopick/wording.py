@@ -150,7 +150,7 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         known = sorted(
             (sign * score, site, score) for site, score in sites.items() if score is not None
         )
-        each = [f"{site} {number(score)}" for _, site, score in known]
+        each = [f"{number(score)} at {site}" for _, site, score in known]
         unscored = [site for site, score in sites.items() if score is None]
         sentences += [f"{name} by site, worst first: {truncated_list(each, 8)}."] * bool(each)
         sentences += [f"{name} has no score at {truncated_list(unscored)}."] * bool(unscored)

@@ -30,3 +30,8 @@ def test_a_smoothed_selection_draws_its_curves_through_the_measurements():
 def test_held_out_scores_of_other_epochs_make_no_blank_chart():
     table = TABLE | {"held_out_a_auc": [0.5] + [None] * 39}
     assert "held_out" not in selection_figures(histopick.select(table))
+
+
+def test_a_constant_score_keeps_its_digits():
+    figures = selection_figures(histopick.select(TABLE | {"held_out_a_auc": [0.755] * 40}))
+    assert b">0.755<" in rendered(figures["held_out"], "svg")

@@ -133,7 +133,7 @@ def test_robustness_says_what_it_leaves_out_and_refuses_a_class_that_is_a_site()
     said = " ".join(
         robustness.check(index_of(144, labels=labels, sites=sites, groups=sites), settings, 0)
     )
-    assert "leaves out 2." in said
+    assert "leaves out the classes 2." in said
     assert "12 tiles of each of 2 classes at each of 4 sites: 96 of 144" in said
     assert "a site has only one patient or slide" in said
     with pytest.raises(InputError, match="cannot be told from its sites"):

@@ -231,7 +231,10 @@ def _held_out(selection: Selection, final: int) -> Spec:
             },
             "encoding": {
                 "x": value_axis(None)
-                | {"axis": {"tickCount": 4}, "scale": {"zero": False, "padding": 20}},
+                | {
+                    "axis": {"tickCount": 4, "format": ".4~g"},
+                    "scale": {"zero": False, "padding": 20},
+                },
                 "y": {"field": "pick", "sort": None, "title": None, "axis": {"grid": True}},
             },
         },

@@ -74,7 +74,9 @@ def legend_of(labels: Iterable[str]) -> Spec:
 
 
 def value_axis(title: str | None) -> Spec:
-    return {"field": "value", "type": "quantitative", "title": title, "scale": {"zero": False}}
+    # Without a format, the one tick of a constant score would be rounded to a whole number.
+    how = {"scale": {"zero": False}, "axis": {"format": ".5~g"}}
+    return {"field": "value", "type": "quantitative", "title": title} | how
 
 
 def picks_by_epoch(selection: Selection) -> dict[float | None, list[str]]:

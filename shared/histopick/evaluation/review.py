@@ -1,5 +1,6 @@
 """Whether a suite's data can serve it, and what the reader of its scores must know."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from histopick.errors import InputError
@@ -10,7 +11,7 @@ from histopick.evaluation.scarcity import shortages
 from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, Index, Manifest, Shard
 from histopick.schemas.settings import Settings
 from histopick.schemas.suites import HELD_OUT, Suite
-from histopick.text import truncated_list
+from histopick.text import listed, truncated_list
 
 
 def review(
@@ -19,6 +20,7 @@ def review(
     """Refuse data that cannot serve its benchmark, and list what the scores' reader must know."""
     settings = resolve(suite.profile, suite.config)
     warnings: list[str] = []
+    findings, with_rank_tiles = defaultdict(list), []  # each is said once, of all its benchmarks
     for name, method_name, dataset, section, silenced in wanted_by(suite, manifests):
         method, manifest = method_named(method_name), manifests[dataset]
         warnings += filter(None, [silenced])
@@ -29,11 +31,13 @@ def review(
             if needs_classes or not warning.endswith(FOR_MEASUREMENTS)
         ]
         if name.startswith(HELD_OUT):
-            warnings += [
-                f"{name} has tiles of the {other} benchmark, so it is not held out."
+            voters = [
+                other
                 for other, benchmark in suite.benchmarks.items()
                 if overlap(manifest.shards, manifests[benchmark.dataset].shards)
             ]
+            sentence = f"{name} has tiles of the {_benchmarks(voters)}, so it is not held out."
+            warnings += [sentence] * bool(voters)
         elif method.role != "rank" and len(suite.mpp) == 1 and manifest.mpp is None:
             warnings.append(f"{name} states no µm/px, so it votes whatever its magnification.")
         if manifest.tiling and manifest.tiling != settings.benchmark_slides:
@@ -46,9 +50,9 @@ def review(
             if getattr(section, "unseen_sites", None) and index.splits:
                 found.append("it is split by site, so its own split is not used.")
             known = "".join(manifest.about.warnings)
-            warnings += [
-                f"{name}: {_without_names(warning)}" for warning in found if warning not in known
-            ]
+            for warning in found:
+                if warning not in known:
+                    findings[_without_names(warning)].append(name)
         if method.role == "rank" and (
             manifest.count < 2 or manifest.kind not in ("tiles", "classes")
         ):
@@ -63,11 +67,19 @@ def review(
             and suite.tiles
             and overlap(manifests[suite.tiles].shards, manifest.shards)
         ):
-            warnings.append(
-                f"The rank tiles are also the {name} benchmark's. The method expects unlabelled "
-                "tiles that were held out of pre-training."
-            )
+            with_rank_tiles.append(name)
+    warnings += [f"{listed(dict.fromkeys(names), 10)}: {what}" for what, names in findings.items()]
+    if with_rank_tiles:
+        warnings.append(
+            f"The rank tiles are also those of the {_benchmarks(with_rank_tiles)}. The method "
+            "expects "
+            "unlabelled tiles that were held out of pre-training."
+        )
     return warnings
+
+
+def _benchmarks(names: list[str]) -> str:
+    return f"{listed(names, 10)} benchmark{'s' * (len(names) > 1)}"
 
 
 def _without_names(warning: str) -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from histopick.charts import MOST_METRICS
 from histopick.schemas.miso import BEST_RULE_CAVEAT
@@ -38,6 +39,7 @@ def templates() -> Environment:
     environment.filters |= {
         f.__name__: f
         for f in (
+            breakable,
             counted,
             duration,
             grounds,
@@ -60,6 +62,11 @@ def templates() -> Environment:
 
 def render(template: str, **values: Any) -> str:
     return templates().get_template(template).render(values)
+
+
+def breakable(name: str) -> Markup:
+    """So that a narrow cell breaks it between its words."""
+    return Markup("_<wbr>").join(name.split("_"))
 
 
 def export_command(run: str, epoch: int) -> str:

@@ -138,13 +138,24 @@ def check(index: Index, settings: RobustnessSettings, seed: int) -> list[str]:
             f"its balanced sample has {used} tiles, and k = {settings.k} needs "
             f"{2 * settings.k + 1}."
         )
-    left_out = sorted({*(index.labels or ())} - {*design.classes})
-    left_out += sorted({*(index.sites or ())} - {*design.sites, ""})
-    if left_out:
+    left_out = {
+        "classes": sorted({*(index.labels or ())} - {*design.classes}),
+        "sites": sorted({*(index.sites or ())} - {*design.sites, ""}),
+    }
+    parts = [
+        f"the {what} {', '.join(own[:10])}{', ...' * (len(own) > 10)}"
+        for what, own in left_out.items()
+        if own
+    ]
+    if parts:
         warnings.append(
-            "the robustness index leaves out "
-            f"{', '.join(left_out[:20])}{', ...' * (len(left_out) > 20)}. "
+            f"the robustness index leaves out {' and '.join(parts)}. "
             f"Each class needs {LEAST_OF_A_CELL} tiles at each site."
+        )
+    if design.size <= settings.k:
+        warnings.append(
+            f"with only {design.size} tiles of some class at some site, the robustness index is "
+            f"rough. It wants more than k = {settings.k} of each."
         )
     if used < len(index.paths):
         warnings.append(
