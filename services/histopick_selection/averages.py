@@ -3,6 +3,7 @@
 import re
 
 from histopick.schemas.selections import Average, Selection, TableOptions
+from histopick.schemas.suites import Suite
 from histopick.selection.averages import judged
 from histopick_store.access import Scope
 from histopick_store.models import Checkpoint, Run
@@ -18,14 +19,16 @@ def averages_of(
     named = references.join(Checkpoint).where(
         Checkpoint.file.startswith(f"avg:{run.name}@", autoescape=True)
     )
-    found = scope.db.execute(named.add_columns(Checkpoint.file).order_by(Run.id)).all()
+    found = scope.db.execute(named.add_columns(Checkpoint).order_by(Run.id)).all()
     if not (found and selection.recommended):
         return []
     table, averages = run_table(scope.db, run, options, resampled=True), []
-    for reference, source in found:
-        if ends := re.fullmatch(rf"avg:{re.escape(run.name)}@(\d+)\.\.(\d+)", source):
-            own = run_table(scope.db, reference, resampled=True)
-            averages.append(
-                judged(source, int(ends[1]), int(ends[2]), table, selection.recommended.epoch, own)
-            )
+    suite = Suite.model_validate(run.suite or {})
+    for reference, mean in found:
+        if ends := re.fullmatch(rf"avg:{re.escape(run.name)}@(\d+)\.\.(\d+)", mean.file):
+            epochs = [epoch for epoch in table.weights if int(ends[1]) <= epoch <= int(ends[2])]
+            # Otherwise the run's checkpoints have changed since.
+            if mean.how_read.source == suite.of_average([table.weights[e] for e in epochs]):
+                own = run_table(scope.db, reference, resampled=True)
+                averages.append(judged(mean.file, epochs, table, selection.recommended.epoch, own))
     return [*filter(None, averages)]

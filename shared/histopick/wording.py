@@ -153,7 +153,10 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
         each = [f"{number(score)} at {site}" for _, site, score in known]
         unscored = [site for site, score in sites.items() if score is None]
         sentences += [f"{name} by site, worst first: {truncated_list(each, 8)}."] * bool(each)
-        sentences += [f"{name} has no score at {truncated_list(unscored)}."] * bool(unscored)
+        sentences += [
+            f"{name} has no score at {truncated_list(unscored)}, with too few test items there. "
+            "More `repeats`, or `unseen_sites`, would test more."
+        ] * bool(unscored)
     remarks = recommended.conflict, recommended.collapse, recommended.versus_paper
     return [*sentences, *filter(None, remarks)]
 

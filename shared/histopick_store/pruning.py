@@ -32,20 +32,22 @@ def prunable(db: Session, run: Run) -> Prunable:
     kept |= {epoch: f"is the {name} pick" for name, epoch in chosen}
 
     epochs = [epoch for epoch in stored if epoch not in kept]
-    elsewhere = select(Checkpoint.weights, Checkpoint.location).join(Run)
+    elsewhere = select(Checkpoint.weights).join(Run)
     elsewhere = elsewhere.where(Run.team_id == run.team_id, ~Checkpoint.pruned)
     elsewhere = elsewhere.where(Checkpoint.id.not_in([stored[epoch].id for epoch in epochs]))
     held = db.execute(elsewhere).all()
     let_go = select(Checkpoint).filter_by(run_id=run.id).where(Checkpoint.epoch.not_in(kept))
-    places = [c.place for c in db.scalars(let_go.order_by(Checkpoint.epoch))]
-    needed = {row.location["path"] for row in held if row.location}
-    freed = {stored[epoch].weights for epoch in epochs} - {row.weights for row in held}
+    needed = {row.weights for row in held}  # and not their paths, which links can disguise
+    places = [
+        c.place for c in db.scalars(let_go.order_by(Checkpoint.epoch)) if c.weights not in needed
+    ]
+    freed = {stored[epoch].weights for epoch in epochs} - needed
     sizes = select(Blob.size).where(Blob.team_id == run.team_id, Blob.digest.in_(freed))
     return Prunable(
         epochs=epochs,
         bytes=sum(filter(None, db.scalars(sizes))),
         kept={epoch: kept[epoch] for epoch in stored if epoch in kept},
-        files=[place.path for place in places if place and place.path not in needed],
+        files=[place.path for place in places if place],
     )
 
 

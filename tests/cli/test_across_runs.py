@@ -65,7 +65,8 @@ def test_a_folder_of_runs_gets_one_verdict(cli, client, tiles, tmp_path):
 def test_a_resumed_run_and_a_copy_of_its_best_stay_one_run(cli, tiles, tmp_path):
     for folder, epochs in {"version_0": [1, 2], "version_1": [3], "best": [2]}.items():
         write_run(tmp_path / "run" / folder, 0, epochs)
-    found = cli("evaluate", tmp_path / "run", f"--benchmark=crc={tiles}", "--json").json
+    found = (done := cli("evaluate", tmp_path / "run", f"--benchmark=crc={tiles}", "--json")).json
+    assert "are taken as one run" in done.err
     assert (found["runs"], found["table"]["epoch"]) == ([], [1, 2, 3])
 
 
@@ -102,3 +103,7 @@ def test_averages_are_scored_beside_the_recommendation_and_exported(cli, tiles, 
     assert (
         "has 1 from 5 to 9" in cli("export", f"avg:{run}@5..9", "-o", tmp_path / "x", status=2).err
     )
+    cli("run", "rewind", run, "--to", 4)
+    assert [average["source"] for average in cli("select", run, "--json").json["averages"]] == [
+        around["source"]
+    ]

@@ -126,7 +126,8 @@ def test_a_job_never_scores_what_has_replaced_its_file(cli, client, tmp_path, ti
 def test_prune_lists_the_users_files_that_no_run_needs_and_leaves_them(cli, client, tmp_path):
     folder = write_dino_run(tmp_path / "run", range(51, 63))
     files = sorted(folder.iterdir())
-    for run, source in (("tidy", folder), ("needs", files[0])):
+    (link := tmp_path / "link").symlink_to(folder)
+    for run, source in (("tidy", folder), ("needs", link / files[0].name)):
         found = scan.CheckpointScan(client.api, find_checkpoints([source]), Suite(), in_place=True)
         found.record(client.run(run).id, found.epochs())
         client.api.reconcile(client.run(run).id)

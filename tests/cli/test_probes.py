@@ -37,7 +37,7 @@ def test_every_task_votes_or_is_held_out_and_follows_its_columns(cli, checkpoint
     flags += ["--rank-metrics", "rankme,stain_stability,patch_locality"]
     command = ["evaluate", checkpoints, "--run", "lab", *flags]
     command += ["--config", small.write_toml(tmp_path / "c.toml", **config)]
-    first = cli(*command, "--json").json
+    first = (done := cli(*command, "--json")).json
     assert {name: role for name, role in first["columns"].items() if role != "ignored"} == {
         "rankme": "rank",
         "crc_f1": "classification",
@@ -48,7 +48,7 @@ def test_every_task_votes_or_is_held_out_and_follows_its_columns(cli, checkpoint
     assert min(last[n] for n in ("robustness_ri", "regression_pearson", "survival_cindex")) > 0.65
     assert last["survival_cindex"] in first["table"]["held_out_os_cindex"]
     assert {"stain_stability", "patch_locality"} < last.keys()
-    assert "only 22 events" in str(first["warnings"])
+    assert "only 22 events" in done.err, "which is said before the work"
 
     best = first["recommended"]
     cli("run", "download", "lab", "--epoch", best["epoch"], "-o", tmp_path / "out")
@@ -76,6 +76,8 @@ def test_every_task_votes_or_is_held_out_and_follows_its_columns(cli, checkpoint
     again = cli(*command, "--json").json["table"]
     assert again["regression_pearson"][-1] < 0.5, "the scores of the old column were kept"
     assert again["crc_f1"] == first["table"]["crc_f1"]
+    table.rename(columns={"patient": "slide_id"}).to_csv(data, index=False)
+    assert "it is grouped by `slide_id`" in cli(*command).err
 
 
 def test_slides_with_outcomes_and_no_label(cli, checkpoints, tmp_path):

@@ -63,10 +63,15 @@ def test_tensorboard_is_read(cli, tmp_path):
             [*F1],
             [*F1.values()],
         )
+    with SummaryWriter(tmp_path / "logs") as writer:
+        writer.add_text("notes", "of the whole sweep")
     assert "Use step 300 of lr2." in cli("select", "logs").out
     assert "several runs (lr1, lr2)" in cli("metrics", "import", "tb", "logs", status=2).err
     cli("metrics", "import", "tb", "tensorboard:logs/lr1")
     assert cli("select", "tb", "--json").json["recommended"]["epoch"] == 300
+    with SummaryWriter(tmp_path / "logs/lr2", purge_step=201) as writer:
+        writer.add_scalar("val/crc_f1", 0.5, 250)
+    assert cli("select", "logs/lr2", "--json").json["table"]["epoch"] == [100, 200, 250]
     assert "No such file" in cli("select", "tensorboard:nothing", status=2).err
 
 
@@ -107,6 +112,8 @@ def test_mlflow_both_ways(cli, evaluate):
         (m.step, m.value) for m in mlflow.get_metric_history(ours, "histopick/c_rc_f1")
     )
     assert history == [*zip([100, 500, 900], found["table"]["c%rc_f1"], strict=True)]
+    mlflow.log_metric(ours, "val_acc", 0.5, step=500)
+    assert cli("select", f"mlflow:{ours}", "--json").json["table"]["val_acc"] == [None, 0.5, None]
     assert mlflow.get_run(ours).data.tags["histopick/recommended_epoch"] == str(
         found["recommended"]["epoch"]
     )

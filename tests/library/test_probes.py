@@ -436,3 +436,43 @@ def test_a_conflict_and_a_diagnostic_are_put_into_words(tmp_path):
     files = histopick.report(selection, tmp_path / "report.html", charts=tmp_path)
     assert {"trade_off.svg", "diagnostics.svg"} < {file.name for file in files}
     assert histopick.select(table | {"crc_ri": table["crc_f1"] - 0.2}).recommended.conflict is None
+
+
+def test_every_site_gets_its_turn_and_no_patient_is_on_both_sides():
+    labels, sites, slides = crossed(classes=2, sites=3, each=12)
+    rows = index_of(72, labels=labels, sites=sites, groups=slides)
+    assert {
+        *np.concatenate(
+            [sites[p.test] for p in repeated_splits(rows, LinearSettings(repeats=5), 0)]
+        )
+    } == {0, 1, 2}
+    patients = np.where(slides % 3, slides, 99)  # one was scanned at every site
+    rescanned = index_of(72, labels=labels, sites=sites, groups=patients)
+    for parts in repeated_splits(rescanned, LinearSettings(unseen_sites=True), 0):
+        assert (
+            {*patients[parts.test]} & {*patients[[*parts.train, *parts.validation]]},
+            parts.warnings,
+        ) == (set(), [])
+    with pytest.raises(InputError, match="none is left to train on"):
+        repeated_splits(
+            index_of(72, labels=labels, sites=sites, groups=slides % 3),
+            LinearSettings(unseen_sites=True),
+            0,
+        )
+
+
+def test_a_small_cell_a_lone_slide_or_tight_clusters_do_not_spoil_the_index():
+    labels, sites, slides = crossed(classes=3, sites=3, each=60)
+    keep = (labels + sites < 4) | (np.arange(540) % 60 < 5)
+    slides = np.where(sites == 0, 0, slides)
+    rows = index_of(keep.sum(), labels=labels[keep], sites=sites[keep], groups=slides[keep])
+    design = robustness.design_of(rows, k=11)
+    assert (design.classes, design.sites, design.size, design.groups is None) == (
+        ["0", "1"],
+        ["1", "2"],
+        60,
+        False,
+    )
+    features = np.hstack([9 * np.eye(3)[labels], np.eye(3)[sites]])[keep]
+    outcome = robustness.evaluate(Given(features, rows), robustness.RobustnessSettings())
+    assert (outcome.scores["ri"], "took more neighbours" in outcome.warnings[0]) == (1, True)

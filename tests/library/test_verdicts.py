@@ -103,7 +103,7 @@ def test_seeds_are_averaged_and_give_the_standard_error():
     )
     short = histopick.select(pandas.DataFrame(table)[:-1])
     assert short.table["crc_f1"][-1] is None
-    assert "Not every seed or fold has each score at epoch 4" in str(short.warnings)
+    assert "Not every seed has each score at epoch 4" in str(short.warnings)
 
 
 def test_folds_are_paired_as_in_a_paired_t_test():
@@ -185,3 +185,45 @@ def test_a_latex_table_compiles_with_any_name(tmp_path):
     )
     assert done.returncode == 0, done.stdout
     assert r"a\_b\%c\&d & $-$0.1" in table
+
+
+def test_a_seeds_luck_counts_once_however_many_folds_and_benchmarks_show_it():
+    random, clear = np.random.default_rng(0), 0
+    run, seed, fold = np.indices((2, 3, 4)).reshape(3, -1)
+    for _ in range(30):
+        luck = 0.8 + random.normal(0, 0.01, (2, 3))[run, seed]
+        scores = {f"task{n}_f1": luck + random.normal(0, 0.002, 24) for n in range(4)}
+        best = histopick.select({"run": run, "seed": seed, "fold": fold} | scores).recommended
+        clear += best.verdict == "clear"
+    assert clear <= 4
+
+
+def test_what_is_no_seed_or_no_restart_is_not_taken_for_one(rows, tmp_path):
+    by_rate = rows.assign(
+        run=rows.run.map(dict(zip(LEVELS, (1e-3, 1e-4, 1e-5), strict=True)))
+    ).rename(columns={"run": "lr"})
+    seeds = pandas.concat(
+        [by_rate.assign(seed=n, crc_f1=by_rate.crc_f1 + n / 1000) for n in range(3)]
+    )
+    crashed = seeds.query("not (lr == 1e-4 and seed == 2 and epoch > 2)")
+    for table in (
+        by_rate,
+        seeds,
+        crashed,
+        pandas.concat([seeds, by_rate.assign(seed="std", crc_f1=0.01)]),
+    ):
+        best = histopick.select(table).recommended
+        assert (best.run, best.epoch, best.gain) == ("lr=0.0001", 6, pytest.approx(0.1, abs=0.005))
+    each_at_its_best = {"run": ["a", "b"], "epoch": [40, 60], "crc_f1": [0.8, 0.9]}
+    assert "leave out the epoch column" in histopick.select(each_at_its_best).warnings[0]
+    with pytest.raises(InputError, match="in percent in a, and not in b"):
+        histopick.select(
+            {"a": {"epoch": [1], "knn": [70]}, "b": {"epoch": [1], "knn": [0.8]}},
+            classification="knn",
+        )
+    rows.to_csv(tmp_path / "sweep.csv", index=False)
+    assert [row.run for row in histopick.compare(tmp_path / "sweep.csv").runs] == [
+        "lr - 2",
+        "lr_1",
+        "lr3",
+    ]

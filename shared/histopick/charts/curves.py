@@ -23,6 +23,7 @@ FEW_POINTS = 20  # so few are each marked, lest the line between them pass for m
 
 
 def time_axis(axis: str) -> Spec:
+    form = "~s" if axis == "step" else "d"
     return {
         "field": axis,
         "type": "quantitative",
@@ -30,7 +31,7 @@ def time_axis(axis: str) -> Spec:
         "scale": {"zero": False, "nice": False},
         "axis": {
             "tickMinStep": 1,
-            "format": "~s" if axis == "step" else "d",
+            "labelExpr": f"datum.value % 1 ? '' : format(datum.value, '{form}')",
             "grid": False,
             "labelSeparation": 8,
         },

@@ -43,22 +43,23 @@ def stored_checkpoint(api: Api, name: str, which: str) -> CheckpointFile:
     return CheckpointFile(file, f"{name}@{which}", is_in_a_cache=True, epoch=epoch)
 
 
-def epochs_between(api: Api, name: str, first: int, last: int) -> list[int]:
-    every = [c.epoch for c in api.checkpoints(api.run(name).id) if c.weights]
+def _average(api: Api, name: str, first: int, last: int) -> CheckpointFile:
+    from histopick.encoders.averaging import averaged_file  # brings torch
+
+    info = api.run_info(api.run(name).id)
+    every = {c.epoch: c.weights for c in api.checkpoints(info.id) if c.weights}
     if len(epochs := [epoch for epoch in every if first <= epoch <= last]) < 2:
         raise InputError(
             f"An average needs two checkpoints, and run {name} has {len(epochs)} from {first} to "
             f"{last}. It has the weights of {truncated_list(every, 20) or 'none'}."
         )
-    return epochs
-
-
-def _average(api: Api, name: str, first: int, last: int) -> CheckpointFile:
-    from histopick.encoders.averaging import averaged_file  # brings torch
-
-    files = [stored_checkpoint(api, name, str(e)) for e in epochs_between(api, name, first, last)]
-    path = averaged_file(files, NO_OPTIONS, api.reporter)
-    return CheckpointFile(path, f"{AVERAGE_PREFIX}{name}@{first}..{last}", is_in_a_cache=True)
+    files = [stored_checkpoint(api, name, str(epoch)) for epoch in epochs]
+    return CheckpointFile(
+        averaged_file(files, NO_OPTIONS, api.reporter),
+        f"{AVERAGE_PREFIX}{name}@{first}..{last}",
+        is_in_a_cache=True,
+        source=(info.suite or Suite()).of_average([every[epoch] for epoch in epochs]),
+    )
 
 
 def _as_evaluated(file: Path, weights: str, suite: Suite, version: int) -> Path:

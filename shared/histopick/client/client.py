@@ -57,7 +57,17 @@ class Client:
                     self.api.http.send("POST", "/runs", RunCreate(name=name))
             return self.api.run(name)
 
-        found = self.api.remembered(["run", name], RunSummary, find)
+        return self._opened(self.api.remembered(["run", name], RunSummary, find))
+
+    def runs(self) -> list[Run]:
+        """Your team's runs, and those that other teams share.
+
+        >>> "luad" in [run.name for run in client.runs()]
+        True
+        """
+        return [*map(self._opened, self.api.runs())]
+
+    def _opened(self, found: RunSummary) -> Run:
         may_log = self._spool.identity.role != "reader" and found.own
         return Run(self.api, self._spool, found.id, found.name, may_log)
 

@@ -190,7 +190,9 @@ class CheckpointScan:
             "step": number if self.axis == "step" else Position.of(file, weights).step,
             "axis": "step" if self.axis == "step" else None,
             "loss": (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss),
-            "reading": weights.reading,
+            "reading": weights.reading.model_copy(
+                update={"source": file.source or weights.reading.source}
+            ),
             "location": location,
             "in_place": self.in_place and location is not None,
         }

@@ -86,7 +86,10 @@ class Columns:
             ):
                 attributes[column] = row[column]
         if (split := values.get("split")) and split.lower() not in SPLIT_SPELLINGS:
-            raise InputError(f"{place}: the split {split!r} is not train, val or test.")
+            raise InputError(
+                f"{place}: the split {split!r} is not train, val or test. If `{self['split']}` is "
+                "no split, rename it."
+            )
         return item._replace(
             label=values.get("label", item.label),
             split=SPLIT_SPELLINGS[split.lower()] if split else item.split,

@@ -8,10 +8,11 @@ from histopick.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.datasets import EXAMPLE, Index
 from histopick.schemas.settings import SlideSettings, SplitSettings
-from histopick.text import truncated_list
+from histopick.text import counted, truncated_list
 
 GROUP_DRAWS = 200
 MOST_SITE_FOLDS = 10
+_LEFT_OUT = "unused"  # in place of a split
 NAME_THE_SITES = "Give a table with a `site` column."
 SEED_STRIDE = 0x9E3779B1  # between repeats; large, so that neighbouring seeds share none
 
@@ -28,9 +29,17 @@ class Partition:
 
 
 def partition(
-    index: Index, seed: int, test_share: float, validation_share: float | None, unit: str = "tile"
+    index: Index,
+    seed: int,
+    test_share: float,
+    validation_share: float | None,
+    unit: str = "tile",
+    tested: Array | None = None,
 ) -> Partition:
-    """Keep the dataset's own splits, and draw the others: by group, if there are groups."""
+    """Keep the dataset's own splits, and draw the others: by group, if there are groups.
+
+    `tested` says how often each item has been, so that other groups get their turn.
+    """
     names, labels = np.unique(index.labels or [""] * len(index.paths), return_inverse=True)
     classes = names.tolist()
     if index.labels and len(classes) < 2:
@@ -38,14 +47,14 @@ def partition(
     groups = None if index.groups is None else np.unique(index.groups, return_inverse=True)[1]
     splits = np.array(index.splits or ["train"] * len(labels), dtype=object)
     random = np.random.default_rng(seed)
-    warnings = []
+    warnings, before = [], np.zeros(len(labels)) if tested is None else tested
 
     def draw(name: str, share: float, by: Array | None) -> bool:
         pool = np.flatnonzero(splits == "train")
         drawn = (
             _by_class(labels[pool], share, random)
             if by is None
-            else (_by_group(labels[pool], by[pool], share, random))
+            else _by_group(labels[pool], by[pool], share, random, before[pool] * (name == "test"))
         )
         splits[pool[drawn]] = name
         return bool(drawn.any())
@@ -87,7 +96,8 @@ def groups_on_both_sides(index: Index) -> str | None:
     sides: dict[bool, set[str]] = {True: set(), False: set()}
     tested = "test" if "test" in (index.splits or ()) else "val"
     for group, split in zip(index.groups or (), index.splits or (), strict=False):
-        sides[split == tested].add(group)
+        if split != _LEFT_OUT:
+            sides[split == tested].add(group)
     if both := sorted(sides[True] & sides[False]):
         return (
             "its own split has tiles of one group on both sides, and a patient who is both trained "
@@ -111,10 +121,19 @@ def repeated_splits(
     """
     indexes = _by_site(index) if settings.unseen_sites else [index] * (settings.repeats or 1)
     shares = settings.test_share, settings.validation_share if validate else None
-    return [
-        partition(each, (seed + number * SEED_STRIDE) % 2**32, *shares)
-        for number, each in enumerate(indexes)
-    ]
+    splits, tested = [], np.zeros(len(index.paths))
+    for number, each in enumerate(indexes):
+        splits.append(
+            partition(each, (seed + number * SEED_STRIDE) % 2**32, *shares, tested=tested)
+        )
+        tested[splits[-1].test] += bool(index.sites)  # so that each site comes to be tested
+    distinct = len({parts.test.tobytes() for parts in splits})
+    if index.groups and not index.splits and distinct <= len(splits) / 2:
+        splits[0].warnings.append(
+            f"it has so few groups that its {len(splits)} repeats have only "
+            f"{counted(distinct, 'test split')}, so their spread leaves out the luck of the split."
+        )
+    return splits
 
 
 def warnings_of(splits: list[Partition]) -> list[str]:
@@ -153,14 +172,23 @@ def _by_site(index: Index) -> list[Index]:
     for first in range(min(len(names), MOST_SITE_FOLDS)):
         tested = {*names[first::MOST_SITE_FOLDS]}
         splits = ["test" if site in tested else "train" for site in index.sites]
+        seen = {g for g, s in zip(index.groups or (), splits, strict=False) if s == "test"}
+        for item, group in enumerate(index.groups or ()):
+            if splits[item] == "train" and group in seen:
+                splits[item] = _LEFT_OUT  # the tested patient, on another scanner
+        if "train" not in splits:
+            raise InputError(
+                f"all its patients are also at {truncated_list(sorted(tested))}, so none is left "
+                "to "
+                "train on. unseen_sites needs sites with patients of their own."
+            )
         trained = {
             label for label, s in zip(index.labels or (), splits, strict=False) if s == "train"
         }
         if lacking := {*(index.labels or ())} - trained:
             raise InputError(
                 f"only {truncated_list(sorted(tested))} has {truncated_list(sorted(lacking))}, so "
-                "it "
-                "cannot be an unseen site. Each class needs two sites or more."
+                "it cannot be an unseen site. Each class needs two sites or more."
             )
         folds.append(index.model_copy(update={"splits": splits}))
     return folds
@@ -190,7 +218,9 @@ def _by_class(labels: Array, share: float, random: np.random.Generator) -> Array
     return drawn
 
 
-def _by_group(labels: Array, groups: Array, share: float, random: np.random.Generator) -> Array:
+def _by_group(
+    labels: Array, groups: Array, share: float, random: np.random.Generator, tested: Array
+) -> Array:
     """A mask of whole groups that is near `share` of each class, and leaves some of each.
 
     scikit-learn's `StratifiedGroupKFold` does not promise the second.
@@ -200,10 +230,13 @@ def _by_group(labels: Array, groups: Array, share: float, random: np.random.Gene
     np.add.at(counts, (groups, labels), 1)
     shares = counts / counts.sum(axis=0)
     best, best_cost = np.empty(0, int), np.inf
-    for _ in range(GROUP_DRAWS):
+    turns = np.bincount(groups, tested) / np.bincount(groups)
+    for draw in range(GROUP_DRAWS):
         order = random.permutation(len(shares))
+        order = order[np.argsort(turns[order] * (draw % 2), kind="stable")]
         taken = shares[order].cumsum(axis=0)  # a row for each prefix of the order
         cost = np.where(taken.max(axis=1) < 1 - 1e-9, np.abs(taken - share).sum(axis=1), np.inf)
+        cost += shares.shape[1] * turns[order].cumsum() / np.arange(1, len(order) + 1)
         if cost.min() < best_cost:
             best, best_cost = order[: cost.argmin() + 1], cost.min()
     return np.isin(groups, best)

@@ -20,6 +20,7 @@ class CheckpointFile:
     label: str  # what results call it
     is_in_a_cache: bool = False  # so that its path means nothing to the user
     epoch: int | None = None  # of such a file, where it is known
+    source: str | None = None  # of an average: a digest of what it was made from
 
     def epoch_in_name(self) -> int | None:
         if self.is_in_a_cache:

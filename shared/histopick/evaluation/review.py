@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
+from histopick.datasets.columns import SLIDE_KEYS
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import method_named
 from histopick.evaluation.planning import wanted_by
-from histopick.evaluation.scarcity import shortages
+from histopick.evaluation.scarcity import of_sites, shortages
 from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, Index, Manifest, Shard
 from histopick.schemas.settings import Settings
 from histopick.schemas.suites import HELD_OUT, Suite
+from histopick.tables.names import key
 from histopick.text import listed, truncated_list
 
 
@@ -41,12 +43,19 @@ def review(
         elif method.role != "rank" and len(suite.mpp) == 1 and manifest.mpp is None:
             warnings.append(f"{name} states no µm/px, so it votes whatever its magnification.")
         if manifest.tiling and manifest.tiling != settings.benchmark_slides:
-            cut = truncated_list(f"{key} = {value}" for key, value in manifest.tiling if value)
+            cut = truncated_list(f"{part} = {value}" for part, value in manifest.tiling if value)
             warnings.append(f"{name} was tiled before, with {cut}, and is used as it is.")
         if method.role != "rank":
             index = index_of(dataset).first(section.tiles)
             found = check_data(method_name, index, settings, f"Benchmark {name} ({dataset})")
             found += shortages(method, manifest.kind, index)
+            found += of_sites(index) if method.by_site else ()
+            group = next((c for c, role in manifest.about.columns.items() if role == "group"), "")
+            if "slides" in method.kinds and key(group) in SLIDE_KEYS:
+                found.append(
+                    f"it is grouped by `{group}`, so a patient with several slides may be on both "
+                    "sides, which inflates the score. Add a `patient` column."
+                )
             if getattr(section, "unseen_sites", None) and index.splits:
                 found.append("it is split by site, so its own split is not used.")
             known = "".join(manifest.about.warnings)

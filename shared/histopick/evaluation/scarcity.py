@@ -12,6 +12,16 @@ from histopick.text import counted, truncated_list
 PATIENTS_OF_A_CLASS = 20
 
 
+def of_sites(index: Index) -> Iterator[str]:
+    members = _members(index.sites or [], (index.groups or index.paths) if index.sites else [])
+    if few := [f"{len(own)} at {site}" for site, own in members if site and len(own) < FEW_GROUPS]:
+        unit = "patients or slides" if index.groups else "items"
+        yield (
+            f"some sites have few {unit} ({truncated_list(few)}), so their own scores are rough. "
+            f"Each needs {FEW_GROUPS}."
+        )
+
+
 def shortages(method: Method, kind: DatasetKind, index: Index) -> Iterator[str]:
     patients = index.groups or index.paths
     unit = "patient" if index.groups else "slide"

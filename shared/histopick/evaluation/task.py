@@ -115,8 +115,8 @@ class Task:
         outcome.scores = {name: float(score) for name, score in outcome.scores.items()}
         if method.by_site and (by_site := outcome.details.get(BY_SITE)):
             worst = max if method.direction == "lower" else min
-            known = (score for score in by_site.values() if score is not None)
-            outcome.scores[WORST_SITE] = worst(known, default=math.nan)
+            each = [*by_site.values()]
+            outcome.scores[WORST_SITE] = math.nan if None in each else worst(each)
         outcome.warnings = [*self.warnings, *outcome.warnings]
         outcome.variant = " ".join([self.model.name, outcome.variant]).strip()
         if self.model.name in {"student", "teacher"} - {protocol.branch} and not protocol.key:

@@ -132,6 +132,15 @@ def check(index: Index, settings: RegressionSettings, seed: int) -> list[str]:
         warnings.append(
             f"its targets are {_some([*targets])}. To choose, set `targets` under [regression]."
         )
+    if (
+        index.labels
+        and not settings.targets
+        and "label" not in targets
+        and _is_a_number(index.labels[0])
+    ):
+        warnings.append(
+            "its label has so few values that it is no target. To use it, list `label` there."
+        )
     if mixed:
         warnings.append(f"not every cell of {_some(mixed)} is a number, so that is no target.")
     if gapped := [name for name, values in targets.items() if np.isnan(values).any()]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from histopick.arrays import Array
     from histopick.schemas.datasets import Index
 
+MOST_K = 1000
 LEAST_OF_A_CELL = 5  # tiles of one class at one site
 KINDS = {  # of a neighbour: whether it has the same class, and the same site
     "same_class_other_site": (True, False),
@@ -37,7 +39,7 @@ KINDS = {  # of a neighbour: whether it has the same class, and the same site
 
 class RobustnessSettings(RepeatSettings):
     tiles: Annotated[int, Field(ge=20)] | None = 20_000
-    k: Annotated[int, Field(ge=1, le=1000)] = 11
+    k: Annotated[int, Field(ge=1, le=MOST_K)] = 11
 
 
 class Design(NamedTuple):
@@ -55,19 +57,25 @@ class Design(NamedTuple):
 
 def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
     features, index = task.class_tokens(settings.tiles), task.index(settings.tiles)
-    design, random = design_of(index), np.random.default_rng(task.seed)
+    design, random = design_of(index, settings.k), np.random.default_rng(task.seed)
     labels, sites = (
         np.unique(names or [], return_inverse=True)[1] for names in (index.labels, index.sites)
     )
     is_balanced = max(map(len, design.cells)) == design.size
-    repeats = []
+    repeats, k = [], settings.k
     for _ in range(1 if is_balanced else settings.repeats or 1):
         items = np.sort(
             np.concatenate([random.permutation(c)[: design.size] for c in design.cells])
         )
         groups = None if design.groups is None else design.groups[items]
-        rows = nearest(features[items], settings.k, groups)
-        same_class, same_site = (own[items[rows]] == own[items, None] for own in (labels, sites))
+        while True:
+            rows = nearest(features[items], k, groups)
+            same_class, same_site = (
+                own[items[rows]] == own[items, None] for own in (labels, sites)
+            )
+            if ((rows >= 0) & (same_class != same_site)).any() or k >= min(len(items), MOST_K):
+                break
+            k *= 2  # or the checkpoint would lose its place for having no index
         counts = {
             kind: ((rows >= 0) & (same_class == a) & (same_site == b)).sum(axis=1)
             for kind, (a, b) in KINDS.items()
@@ -76,10 +84,11 @@ def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
     outcome = score(repeats, {"ri": _index}, index.groups, task.seed)
     chance = _chance(labels[items], sites[items], items if groups is None else groups)
     outcome.details = {"tiles": len(items), "chance": chance}
-    if math.isnan(outcome.scores["ri"]):
+    if k > settings.k:
         outcome.warnings.append(
-            "Some robustness indices are missing, since no neighbour differed in only its class or "
-            "only its site. Raise `k` under [robustness]."
+            "Some robustness indices took more neighbours, since none differed in only its class "
+            "or "
+            "only its site. To treat all checkpoints alike, raise `k` under [robustness]."
         )
     totals = {kind: outcome.samples[kind].sum() for kind in KINDS}
     shares = [
@@ -95,7 +104,17 @@ def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
     return outcome
 
 
-def design_of(index: Index) -> Design:
+def design_of(index: Index, k: int) -> Design:
+    """One small cell would shrink all the others, so larger minimums are tried too."""
+    designs = [_design(index, LEAST_OF_A_CELL)]
+    for least in (k + 1, 4 * k):
+        with suppress(InputError):
+            designs.append(_design(index, max(least, LEAST_OF_A_CELL)))
+    # To leave out more must at least double the sample.
+    return max(designs, key=lambda d: d.size * len(d.cells) * (2 if d is designs[0] else 1))
+
+
+def _design(index: Index, least: int) -> Design:
     """Leave out the class or site with the most gaps, until every class occurs at every site."""
     if not (index.sites and index.labels):
         raise InputError("robustness needs each tile's site. Give a table with a `site` column.")
@@ -104,9 +123,12 @@ def design_of(index: Index) -> Design:
     counts = np.zeros((len(classes), len(sites)), int)
     np.add.at(counts, (label, site), 1)
     rows, columns = [*range(len(classes))], [*np.flatnonzero(sites != "")]
+    groups = None if index.groups is None else np.array(index.groups)
+    if groups is not None:  # a site of one slide would have no neighbours of its own
+        varied = [column for column in columns if len({*groups[site == column]}) > 1]
+        columns = varied if len(varied) > 1 else columns
     while (
-        min(len(rows), len(columns)) >= 2
-        and (gaps := counts[np.ix_(rows, columns)] < LEAST_OF_A_CELL).any()
+        min(len(rows), len(columns)) >= 2 and (gaps := counts[np.ix_(rows, columns)] < least).any()
     ):
         of_class, of_site = gaps.mean(axis=1), gaps.mean(axis=0)
         if len(columns) == 2 or (len(rows) > 2 and of_class.max() >= of_site.max()):
@@ -121,7 +143,6 @@ def design_of(index: Index) -> Design:
     cells = [
         np.flatnonzero((label == row) & (site == column)) for row in rows for column in columns
     ]
-    groups = None if index.groups is None else np.array(index.groups)
     # Without its own group, a tile could have no neighbour of its site, and the index would be 1.
     if groups is not None and any(
         len({*groups[np.concatenate(cells[n :: len(columns)])]}) < 2 for n in range(len(columns))
@@ -131,7 +152,7 @@ def design_of(index: Index) -> Design:
 
 
 def check(index: Index, settings: RobustnessSettings, seed: int) -> list[str]:
-    design, warnings = design_of(index), []
+    design, warnings = design_of(index, settings.k), []
     used = design.size * len(design.cells)
     if used <= 2 * settings.k:
         raise InputError(
@@ -150,7 +171,8 @@ def check(index: Index, settings: RobustnessSettings, seed: int) -> list[str]:
     if parts:
         warnings.append(
             f"the robustness index leaves out {' and '.join(parts)}. "
-            f"Each class needs {LEAST_OF_A_CELL} tiles at each site."
+            f"Each class needs {min(design.size, 4 * settings.k)} tiles at each site, and each "
+            "site two slides."
         )
     if design.size <= settings.k:
         warnings.append(
@@ -170,7 +192,8 @@ def check(index: Index, settings: RobustnessSettings, seed: int) -> list[str]:
             else "it names no patients or slides"
         )
         warnings.append(
-            f"{cause}, so tiles of one slide count as neighbours, which lowers the index."
+            f"{cause}, so tiles of one slide count as neighbours, which can bring the index down "
+            "to 0."
         )
     return warnings
 

@@ -29,12 +29,13 @@ if TYPE_CHECKING:
     from histopick.datasets.splits import Partition
     from histopick.schemas.datasets import Index
 
-LEAST_EVENTS, ENOUGH_EVENTS = 5, 50  # the second leaves about ten in each test split
+LEAST_EVENTS, ENOUGH_EVENTS, TESTED_EVENTS = 5, 50, 10
 MOST_PATIENTS = 10_000  # a fit holds a number for each pair
 EVENT_WORDS = {
-    **dict.fromkeys(("true", "yes", "dead", "deceased"), "1"),
-    **dict.fromkeys(("false", "no", "alive", "living", "censored"), "0"),
+    **dict.fromkeys(("true", "yes", "dead", "deceased", "1:deceased"), "1"),
+    **dict.fromkeys(("false", "no", "alive", "living", "censored", "0:living"), "0"),
 }
+UNKNOWN = ("[not available]", "[not applicable]", "not reported", "unknown", "'--")  # as in TCGA
 
 
 class SurvivalSettings(SplitSettings):
@@ -147,6 +148,17 @@ def check(index: Index, settings: SurvivalSettings, seed: int) -> list[str]:
             f"it has only {events} events, so its C-index is mostly noise. It needs "
             f"{ENOUGH_EVENTS}."
         )
+    elif (
+        tested := patients.event[[*{i for parts in splits for i in parts.test}]].sum()
+    ) < TESTED_EVENTS:
+        warnings.append(
+            f"only {tested} of its events are tested, so its C-index is mostly noise. It needs "
+            f"{TESTED_EVENTS}."
+        )
+    if index.sites and any(len({index.sites[item] for item in own}) > 1 for own in patients.items):
+        warnings.append("some patients are at several sites, and count at that of their first row.")
+    if index.groups:
+        warnings += dict.fromkeys(warning for parts in splits for warning in parts.warnings)
     if patients.left_out:
         warnings.append(
             f"{patients.left_out:,} of its patients have no time or no event, and are left out."
@@ -160,11 +172,12 @@ def _column(index: Index, name: str) -> Array:
     found = [cells for column, cells in index.attributes.items() if column.casefold() == name]
     if len(found) != 1:
         raise InputError("survival needs a table with one `time` and one `event` column.")
-    words = EVENT_WORDS if name == "event" else {}
+    words = dict.fromkeys(UNKNOWN, "") | (EVENT_WORDS if name == "event" else {})
     try:
         return numbers([words.get(cell.casefold(), cell) for cell in found[0]])
     except InputError as error:
-        raise InputError(f"in its `{name}` column, {error}.") from None
+        remedy = " Write 1 for an event, and 0 if the time is censored." * (name == "event")
+        raise InputError(f"in its `{name}` column, {error}.{remedy}") from None
 
 
 def _cindex(values: Mapping[str, Array]) -> Callable[[Array], float]:

@@ -97,6 +97,11 @@ class Suite(ReadOptions):
         decoder = {"mixed_precision": mixed_precision and precision != "float32"}
         return self.with_defaults(repeats=repeats or DEFAULT_REPEATS, nuclei=decoder), precision
 
+    def of_average(self, weights: list[str | None]) -> str:
+        """A digest of all that an average of a run's checkpoints depends on."""
+        encoder = self.settings().encoder.model_dump(mode="json", exclude_none=True)
+        return digest_of([weights, self.branch, self.model, self.key, encoder])
+
     def tasks(self) -> dict[str, Benchmark]:
         """The benchmarks and the held-out tasks, by the names of their evaluations."""
         return self.benchmarks | {HELD_OUT + name: task for name, task in self.held_out.items()}

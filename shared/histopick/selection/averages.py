@@ -19,14 +19,13 @@ def windows(epochs: list[int], recommended: int, count: int) -> dict[Place, list
 
 
 def judged(
-    source: str, first: int, last: int, run: MetricTable, recommended: int, own: MetricTable
+    source: str, epochs: list[int], run: MetricTable, recommended: int, own: MetricTable
 ) -> Average | None:
     """None if its `own` scores are not like the run's."""
     if (
         gain := rank({"run": run, "average": own}, from_first=True).differences.get("average")
     ) is None:
         return None
-    epochs = [epoch for epoch in run.weights if first <= epoch <= last]
     places = windows([*run.weights], recommended, len(epochs))
     scores = {
         name: c.values[0]

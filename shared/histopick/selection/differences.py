@@ -14,6 +14,7 @@ from histopick.selection.curves import LEAST_POINTS, Curve
 from histopick.selection.entrants import Entrant, Field
 from histopick.tables.table import Column
 
+LEAST_ERROR = 1e-4  # of a score, since rounded ones can agree exactly
 ASSUMED_ERROR = 0.01  # of a score, where a few points with no standard error are all there is
 
 
@@ -50,6 +51,10 @@ class Score:
 
     def variance(self, *, smoothed: bool) -> float:
         """Apart from the resampled test set's."""
+        if self.entrant.table.replicates and self.column.stderr is None:
+            return (
+                LEAST_ERROR * self.measured
+            ) ** 2  # their spread is added for all benchmarks at once
         curve, own = self.curve, self.curve.known.own[self.place]
         if self.column.resampled is not None:  # then the scatter is the checkpoints' own
             return float(own + smoothed * curve.scatter**2)
@@ -66,7 +71,10 @@ class Score:
 
 
 class Differences:
-    """In common units, where higher is better. The benchmarks' errors are taken as independent."""
+    """In common units, where higher is better.
+
+    The benchmarks' errors are taken as independent, unless seeds or folds show how they move.
+    """
 
     def __init__(self, field: Field, *, smoothed: bool) -> None:
         self.scores = [
@@ -82,6 +90,10 @@ class Differences:
         self.unit, self.means = field.unit, (self.values / field.units[:, None]).mean(axis=0)
         each = np.array([_covariance(row, smoothed) for row in self.scores])
         self.covariance = (each / field.units[:, None, None] ** 2).sum(axis=0) / len(each) ** 2
+        if replicated := [n for n, e in enumerate(field.entrants) if e.table.replicates]:
+            spread = _between_replicates([field.entrants[n] for n in replicated], field)
+            own = replicated, replicated
+            self.covariance[own] = np.maximum(self.covariance[own], spread)
 
     def from_entrant(self, base: int, level: float) -> Array:
         """(entrants, 3): each one's difference from that one, and the ends of its interval."""
@@ -93,28 +105,26 @@ class Differences:
 
 
 def _covariance(scores: Sequence[Score], smoothed: bool) -> Array:
-    if all(score.entrant.table.replicates for score in scores):
-        stated = [0 if s.column.stderr is None else s.variance(smoothed=smoothed) for s in scores]
-        return np.diag(np.maximum(_between_replicates(scores), stated))
-    variances = [
-        max(
-            s.variance(smoothed=smoothed),
-            *(_between_replicates([s]) if s.entrant.table.replicates else [0]),
-        )
-        for s in scores
-    ]
+    variances = [score.variance(smoothed=smoothed) for score in scores]
     shared = [score.curve.known.shared[score.place] for score in scores]
     if len({*map(len, shared)}) > 1:
         return np.diag([v + own @ own for v, own in zip(variances, shared, strict=True)])
     return np.asarray(np.diag(variances) + np.array(shared) @ np.array(shared).T)
 
 
-def _between_replicates(scores: Sequence[Score]) -> Array:
-    """One spread for all, since a run's own few seeds may agree by chance."""
-    values = [np.asarray(s.column.repeated)[:, s.entrant.row] for s in scores]
-    residuals, counts = [own - own.mean() for own in values], np.array([*map(len, values)])
+def _between_replicates(entrants: list[Entrant], field: Field) -> Array:
+    """Of the mean score. One spread serves all, since a run's own few seeds may agree by chance."""
+    residuals = []
+    for entrant in entrants:
+        columns = [entrant.columns[name] for name in field.benchmarks]
+        apart = [c.sign * (np.asarray(c.repeated) - c.values)[:, entrant.row] for c in columns]
+        residuals.append((np.nan_to_num(apart) / field.units[:, None]).mean(axis=0))
+    counts, (labels, *others) = (
+        np.array([*map(len, residuals)]),
+        {tuple(e.table.replicates) for e in entrants},
+    )
     freedom = (counts - 1).sum()
-    if len(scores) > 1 and len({tuple(s.entrant.table.replicates) for s in scores}) == 1:
+    if len(entrants) > 1 and not others and labels[0].startswith("fold"):
         residuals = [*(residuals - np.mean(residuals, axis=0))]  # a hard fold is so for every run
         freedom -= counts[0] - 1
     widening = 1 + 1.21 / freedom + 1.5 / freedom**2 + 2.8 / freedom**3.8  # Student's t over z

@@ -13,9 +13,11 @@ from histopick.selection.curves import Curves
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
 from histopick.tables.names import key
-from histopick.tables.percent import in_fractions
+from histopick.tables.percent import SURELY_PERCENT, in_fractions
 from histopick.tables.table import Column, MetricTable
 from histopick.text import listed, truncated_list
+
+UNLIKE_UNITS = 20  # times as large
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Field:
         if not shared:
             raise InputError(
                 "These runs cannot be compared, since no benchmark was measured alike in all: "
-                f"{truncated_list(self._obstacles.values(), 3, '; ')}. Evaluate them on one suite."
+                f"{truncated_list(self._obstacles.values(), 3, '; ')}. Score them alike."
             )
         return shared
 
@@ -103,6 +105,15 @@ class Field:
         if lacking := [e.run for e in self.entrants if name not in e.units]:
             return f"{spelling} has no vote in {truncated_list(lacking)}"
         if self.is_alike(name):
+            sizes = {e.run: abs(e.columns[name].values[e.row]) for e in self.entrants}
+            small, large = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+            is_stated = self.entrants[0].columns[name].protocol is not None
+            if (
+                not is_stated
+                and sizes[small] <= 1
+                and UNLIKE_UNITS * sizes[small] < sizes[large] > SURELY_PERCENT
+            ):
+                return f"{spelling} seems to be in percent in {large}, and not in {small}"
             return None
         first, *others = self.entrants
         usual = first.columns[name]

@@ -65,9 +65,10 @@ def standard_errors(curves: Curves) -> Columns:
             known = KnownNoise.of(column)
             variances = np.square(known.shared).sum(axis=1) + known.own
             if curves.table.replicates and column.repeated is not None:
-                variances = column.repeated[:, column.known].var(axis=0, ddof=1) / len(
-                    column.repeated
-                )
+                spread = curves.table.columns.get(f"{name}_stderr")
+                variances = spread.values[column.known] ** 2 if spread else variances
+            if not variances.any() and column.known.sum() < LEAST_POINTS:
+                continue  # its scatter is only assumed
             if votes and not variances.any():
                 variances += curves[column].scatter ** 2
             values = iter(np.sqrt(variances).tolist())

@@ -14,7 +14,7 @@ from histopick.schemas.selections import Axis
 from histopick.tables import names
 from histopick.tables.records import Records
 
-_FOOTERS = {"total", "sum", "mean", "average", "avg", "median", "std", "sd", "min", "max"}
+FOOTERS = {"total", "sum", "mean", "average", "avg", "median", "std", "sd", "min", "max"}
 
 
 class Moment(NamedTuple):
@@ -53,7 +53,7 @@ def steps_restart(moments: Iterable[Moment]) -> bool:
 def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[Records, str]:
     """With an epoch or a step for each file, and a sentence on where those came from."""
     named = (row[column] for _, row in records.rows if column in row and len(row) > 1)
-    files = [file for file in dict.fromkeys(named) if names.key(file) not in _FOOTERS]
+    files = [file for file in dict.fromkeys(named) if names.key(file) not in FOOTERS]
     if not files:
         raise InputError(f"{records.source} has no row with both a {column} and a value.")
     readers: list[tuple[Axis, Callable[[str], int | None]]] = [

@@ -44,13 +44,21 @@ def read_tables(
     """
     records, tables = _records(source), {}
     index = records.find(*INDEX_KEYS)
+
+    def mean_of(part: Records, kinds: tuple[str, ...], is_named: bool) -> MetricTable:
+        """Folds are averaged within each seed, since they are no new models."""
+        if not kinds:  # a named run may have one score, at no stated time
+            return _table(_at_epoch_0(part) if is_named and not index else part, options, run_axis)
+        parts = runs.by_column(part, kinds[:1], index).items()
+        return averaged(
+            {n: mean_of(own, kinds[1:], is_named) for n, own in parts}, kinds[0], part.source
+        )
+
     for owner, columns in runs.by_wandb_column(records, options).items():
         for name, run in runs.by_column(columns, runs.RUN_KEYS, index).items():
-            parts = runs.by_column(run, runs.REPLICATE_KEYS, index)
-            if not index and name:  # a run with one score, at no stated time
-                parts = {label: _at_epoch_0(part) for label, part in parts.items()}
-            own = {label: _table(part, options, run_axis) for label, part in parts.items()}
-            tables[f"{owner} {name}".strip()] = averaged(own, records.source)
+            for setting, own in runs.by_setting(run, INDEX_KEYS).items():
+                label = " ".join(filter(None, [owner, name, setting]))
+                tables[label] = mean_of(own, runs.REPLICATE_KEYS, bool(label))
     return tables
 
 

@@ -7,48 +7,61 @@ import numpy as np
 
 from histopick.errors import InputError
 from histopick.schemas.selections import BENCHMARK_ROLES
+from histopick.tables.axes import FOOTERS
 from histopick.tables.columns import make_columns, standard_errors
 from histopick.tables.table import MetricTable
 from histopick.text import truncated_list
 
+SHORT = 0.75  # of the longest. A seed that ends before is left out, or it would end the others too
 
-def averaged(tables: Mapping[str, MetricTable], source: str) -> MetricTable:
-    """A mean of only some would jump with their luck, so a score that one lacks is a gap."""
-    labels = sorted(tables)
+
+def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> MetricTable:
+    """Of each `seed` or `fold`. A mean of only some would jump, so what one lacks is a gap."""
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    labels, warnings = _usable(tables, kind)
     first, every = tables[labels[0]], [tables[label] for label in labels]
     if len(every) == 1:
-        return first
+        return replace(first, warnings=[*first.warnings, *warnings])
     if len({table.axis for table in every}) > 1:
-        raise InputError(
-            f"{source}: its seeds or folds do not all go by {first.axis}. Give --axis."
-        )
+        raise InputError(f"{source}: its {kind}s do not all go by {first.axis}. Give --axis.")
     epochs = sorted({epoch for table in every for epoch in table.epochs})
     stacks = {
         name: np.full((len(every), len(epochs)), np.nan)
         for table in every
         for name in table.columns
+        if name not in table.derived
     }
     for number, table in enumerate(every):
-        for name, column in table.columns.items():
-            stacks[name][number, np.searchsorted(epochs, table.epochs)] = column.values
-    means = {name: stack.mean(axis=0) for name, stack in stacks.items()}
+        for name in table.columns.keys() - table.derived:
+            stacks[name][number, np.searchsorted(epochs, table.epochs)] = table.columns[name].values
+    # A benchmark may have fewer folds than another.
+    having = {
+        name: stack[np.isfinite(stack).any(axis=1) | np.isnan(stack).all()]
+        for name, stack in stacks.items()
+    }
+    means = {name: stack.mean(axis=0) for name, stack in having.items()}
     columns, stated = make_columns(means, first.stated), standard_errors(means)
     scores = [name for name, column in columns.items() if column.role in BENCHMARK_ROLES]
     spreads = {
-        f"{name}_stderr": stacks[name].std(axis=0, ddof=1) / np.sqrt(len(every))
+        f"{name}_stderr": having[name].std(axis=0, ddof=1) / np.sqrt(len(having[name]))
         for name in scores
-        if name not in stated
+        if name not in stated and len(having[name]) > 1
     }
     columns |= make_columns(spreads, first.stated)
     columns |= {name: replace(columns[name], repeated=stacks[name]) for name in scores}
-    warnings = [warning for table in every for warning in table.warnings]
-    warnings.append(
-        f"Scores are the means of {len(every)} seeds or folds ({truncated_list(labels)})."
-    )
+    if scores and not any(np.isfinite(means[name]).any() for name in scores):
+        raise InputError(
+            f"{source}: its {kind}s have no scored {first.axis} in common, so they cannot be "
+            "averaged. "
+            f"To compare each one's best, leave out the {first.axis} column."
+        )
+    warnings += [warning for table in every for warning in table.warnings]
+    warnings.append(f"Scores are the means of {len(every)} {kind}s ({truncated_list(labels)}).")
     is_partial = [np.isfinite(stacks[n]).any(axis=0) & np.isnan(means[n]) for n in scores]
     if lacking := np.array(epochs)[np.any(is_partial, axis=0) if scores else []].tolist():
         warnings.append(
-            f"Not every seed or fold has each score at {first.axis} {truncated_list(lacking)}, "
+            f"Not every {kind} has each score at {first.axis} {truncated_list(lacking)}, "
             "so those scores are left out."
         )
     files = {
@@ -59,6 +72,25 @@ def averaged(tables: Mapping[str, MetricTable], source: str) -> MetricTable:
         epochs=epochs,
         columns=columns,
         files=files,
+        derived={*spreads},
         warnings=[*dict.fromkeys(warnings)],
-        replicates=labels,
+        replicates=[f"{kind} {label}" for label in labels],
     )
+
+
+def _usable(tables: Mapping[str, MetricTable], kind: str) -> tuple[list[str], list[str]]:
+    """Their labels, and warnings of the others."""
+    labels = sorted(label for label in tables if label.casefold() not in FOOTERS) or sorted(tables)
+    ends = {label: max(tables[label].epochs, default=0) for label in labels}
+    longest = max(labels, key=ends.__getitem__)
+    is_a_curve = len(tables[longest].epochs) > 1
+    short = [label for label in labels if is_a_curve and ends[label] < SHORT * ends[longest]]
+    warnings = [
+        f"The {kind} {label} is left out, since it ends at {tables[label].axis} {ends[label]}."
+        for label in short
+    ]
+    if summaries := [label for label in tables if label not in labels]:
+        warnings.append(
+            f"The rows of {truncated_list(summaries)} are no {kind}s, and are left out."
+        )
+    return [label for label in labels if label not in short], warnings

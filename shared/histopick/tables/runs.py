@@ -9,6 +9,7 @@ from itertools import pairwise
 from histopick.schemas.selections import TableOptions
 from histopick.tables import names
 from histopick.tables.records import Records
+from histopick.tables.shapes import SHAPE_KEYS
 from histopick.text import truncated_list
 
 RUN_KEYS = ("run", "run_name", "experiment", "model", "branch", "run_id")
@@ -28,11 +29,50 @@ def by_column(records: Records, keys: Iterable[str], index: str | None) -> dict[
             }
             continue
         for name, own in divided.items():
-            if len(own) > 1 and any(len(part.rows) > 1 for part in own.values()):
+            if len(own) > 1 and (names.key(column) != "model" or len(own) < len(parts[name].rows)):
                 parts[name].warnings.append(
                     f"{column} {truncated_list(own)} follow one another, so they are taken as one "
-                    "run that was resumed."
+                    f"run that was resumed. To compare one row of each, leave out the {index} "
+                    "column."
                 )
+    return parts
+
+
+def by_setting(records: Records, index_keys: tuple[str, ...]) -> dict[str, Records]:
+    """By the columns, such as `lr`, that tell apart rows which would else pass for a restart."""
+    placing = [
+        c for c in records.columns if names.key(c) in (*index_keys, *REPLICATE_KEYS, *SHAPE_KEYS)
+    ]
+    placing = [column for column in placing if names.key(column) not in ("value", "score")]
+    alike = defaultdict(list)
+    for _, row in records.rows:
+        alike[tuple(map(row.get, placing))].append(row)
+    repeated = [rows for rows in alike.values() if len(rows) > 1]
+    settings = [
+        column
+        for column in (records.columns if len(repeated) > 1 else ())
+        if names.meaning(column).role == "ignored"
+        and not names.meaning(column).measure
+        and any(len({row.get(column) for row in rows}) > 1 for rows in repeated)
+        and None not in (values := {row.get(column) for _, row in records.rows})
+        and len(values) <= max(map(len, repeated))
+        and column not in placing
+        and names.key(column) not in SHAPE_KEYS
+    ]
+    if not settings or any(
+        len({tuple(map(row.get, settings)) for row in rows}) < len(rows) for rows in repeated
+    ):
+        return {"": records}
+    records.warnings.append(
+        f"Rows that differ in {truncated_list(settings)} were taken for different runs."
+    )
+    parts = {"": records}
+    for column in settings:
+        parts = {
+            f"{name} {column}={value}".strip(): own
+            for name, part in parts.items()
+            for value, own in _by_value(part, column).items()
+        }
     return parts
 
 

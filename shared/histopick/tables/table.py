@@ -62,6 +62,7 @@ class MetricTable:
     warnings: list[str] = field(default_factory=list)
     branch: str | None = None  # whose scores were computed
     replicates: list[str] = field(default_factory=list)  # the seeds or folds that it averages
+    derived: set[str] = field(default_factory=set)  # the columns that hold their spread
     is_numbered: bool = True  # if not, `epochs` were made up from the files
 
     def voting(self, *roles: Role) -> list[Column]:

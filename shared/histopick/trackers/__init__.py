@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from histopick.errors import InputError
+from histopick.tables.names import meaning
 from histopick.tables.records import Records, records_from_rows
 from histopick.trackers.base import EVENT_FILES, PREFIX, Row, Tracker
 
@@ -66,6 +67,12 @@ def read_history(address: str) -> Records:
         raise
     except Exception as error:  # each library has errors of its own
         raise InputError(f"{address} could not be read: {error}") from error
+    # Our epochs would hide the trainer's scores that have only a step.
+    scored = [row for row in rows if any(meaning(name).role != "ignored" for name in row)]
+    if any("epoch" not in row for row in scored) and any(
+        r.get("epoch", r["step"]) != r["step"] for r in scored
+    ):
+        rows = [{name: value for name, value in row.items() if name != "epoch"} for row in rows]
     if not rows:
         raise InputError(f"{address} holds no scalars.")
     return replace(records_from_rows(address, rows), is_a_log=True)

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import (
     EventFileLoader,
     LegacyEventFileLoader,
 )
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary as Values
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -17,6 +17,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from histopick.files import atomic_write
 from histopick.trackers.base import EVENT_FILES, PREFIX, Points, Row, Summary, Tracker, rows_of
+
+Point = tuple[str, int, float]  # its tag, step and value
 
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "eval"}
 
@@ -31,13 +33,16 @@ class TensorBoard(Tracker):
         self.path.stat()
         top = self.path if self.path.is_dir() else self.path.parent
         files = sorted(top.rglob(EVENT_FILES)) if top == self.path else [self.path]
-        folders = {file.parent for file in files}
-        points: dict[Path, list[tuple[str, int, float]]] = defaultdict(list)
+        by_folder: dict[Path, list[Point]] = defaultdict(list)
         for file in sorted(files, key=lambda file: file.name):  # which begins with its time
-            run = min(folders & {*file.parents}, key=lambda folder: len(folder.parts))
+            _add_scalars(file, by_folder[file.parent])
+        folders = {folder for folder, own in by_folder.items() if own}
+        points: dict[Path, list[Point]] = defaultdict(list)
+        for folder in sorted(folders):
+            run = min(folders & {folder, *folder.parents}, key=lambda each: len(each.parts))
             run = run.parent if run != top and run.name.lower() in SPLITS else run
-            prefix = "".join(f"{part}/" for part in file.parent.relative_to(run).parts)
-            points[run] += [(prefix + tag, step, value) for tag, step, value in _scalars(file)]
+            prefix = "".join(f"{part}/" for part in folder.relative_to(run).parts)
+            points[run] += [(prefix + tag, step, value) for tag, step, value in by_folder[folder]]
         for run, own in sorted(points.items()):
             name = {"run": run.relative_to(top).as_posix()} if len(points) > 1 else {}
             yield from (row | name for row in rows_of(own))
@@ -70,12 +75,14 @@ class TensorBoard(Tracker):
             file.unlink(missing_ok=True)
 
 
-def _scalars(file: Path) -> Iterator[tuple[str, int, float]]:
+def _add_scalars(file: Path, points: list[Point]) -> None:
     plugins: dict[str, str] = {}  # only a tag's first value need say what it is
     for event in EventFileLoader(str(file)).Load():
+        if event.session_log.status == SessionLog.START:  # a restart, which abandons later steps
+            points[:] = [point for point in points if point[1] < event.step]
         for value in event.summary.value:
             if plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name) == "scalars":
-                yield value.tag, event.step, float(str(make_ndarray(value.tensor)))
+                points.append((value.tag, event.step, float(str(make_ndarray(value.tensor)))))
 
 
 def _key(event: Event) -> tuple[int, str]:

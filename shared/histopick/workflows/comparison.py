@@ -13,10 +13,16 @@ from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError, NotFoundError
 from histopick.files import as_paths
 from histopick.schemas.comparisons import Comparison
+from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import Suite
+from histopick.selection import comparing
+from histopick.tables.sources import named_sources
+from histopick.trackers import is_an_address
 from histopick.workflows.preparation import Source
-from histopick.workflows.selection import connected
+from histopick.workflows.selection import connected, tables_in
 from histopick.workflows.sweep import settle
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
 def compare(*sources: Source | Iterable[Source], client: Client | None = None) -> Comparison:
@@ -28,9 +34,12 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
     Args:
         sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL`, `avg:` or a path.
             A reference is evaluated on the first run's benchmarks and held-out tasks.
+            Or only metric tables and trackers.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
     names = [name for each in sources for name in as_paths(each, "A run or a model")]
+    if names and all(is_an_address(n) or Path(n).suffix.lower() in TABLE_SUFFIXES for n in names):
+        return comparing.compare(tables_in(named_sources(names), TableOptions(), {}))
     with connected(client) as client:
         runs = {source: _run_id(client, source) for source in names}
         if (first := next(filter(None, runs.values()), None)) is None:

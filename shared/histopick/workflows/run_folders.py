@@ -33,6 +33,13 @@ def runs_in(
             files[folder] = [file.path for file in find_checkpoints([folder])]
     files = _by_subfolder(*files.popitem()) if len(files) == 1 else files
     if len(found := _divided(api, files, options)) < 2:
+        if len(files) > 1 and any(len(own) > 1 for own in files.values()):
+            api.reporter.note(
+                f"The checkpoints in {truncated_list(folder.name for folder in files)} are taken "
+                "as one "
+                "run, since no two folders have the same epoch. If they are several runs, evaluate "
+                "each folder, and then `select` among them."
+            )
         return {name: sources}
     top = Path(os.path.commonpath(found))
     runs = {}

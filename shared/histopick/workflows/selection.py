@@ -70,19 +70,24 @@ def select(
             first, *others = (run.id for run in runs.values())
             request = {"run": first, "others": others, "smooth": smooth, **dict(options)}
             return Selection.of(client.api.select(SelectionRequest.checked(request)))
-        tables: dict[str, MetricTable] = {}
-        for name, source in sources.items():
-            found = (
-                {"": _table_of(client, runs[name], options)}
-                if client and name in runs
-                else read_tables(tabular(source), options)
-            )
-            for part, own in found.items():
-                is_its_name = part and len(sources) == 1
-                tables[part if is_its_name else f"{name} {part}" if len(found) > 1 else name] = own
+        stored = {name: _table_of(client, run, options) for name, run in runs.items() if client}
+    tables = tables_in(sources, options, stored)
     return Selection.of(
         required(choose(tables, lambda n: make_selection(tables[n], smooth=smooth)))
     )
+
+
+def tables_in(
+    sources: dict[str, Any], options: TableOptions, known: dict[str, MetricTable]
+) -> dict[str, MetricTable]:
+    """Of every run in them, by name. Those that are `known` are not read again."""
+    tables = {}
+    for name, source in sources.items():
+        found = {"": known[name]} if name in known else read_tables(tabular(source), options)
+        for part, table in found.items():
+            is_alone = part and len(sources) == 1
+            tables[part if is_alone else f"{name} {part}" if len(found) > 1 else name] = table
+    return tables
 
 
 def tabular(source: Any) -> Any:

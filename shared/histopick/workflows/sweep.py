@@ -32,6 +32,8 @@ def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection
     if (first := list(islice(rest, 1))) or scan.pruned:  # so that a typo makes no run
         scan.take_axis()
         info = api.put_suite((run := client.run(prepared.name)).id, suite)
+        for warning in info.warnings:  # before hours are spent
+            api.reporter.note_once(warning)
         if placement.names_gpus and info.pool == "cpu":
             api.reporter.note(
                 f"Run {info.name} is scored on the CPU, so the GPUs stay idle. To score all of it "
