@@ -123,7 +123,8 @@ def test_features_of_only_the_site_give_0_and_of_only_the_class_1_however_unbala
     assert found[2].details["chance"] == pytest.approx(5 / 9, abs=0.01)  # less a fifth of its site
     assert (len(found[2].repeated), np.std(found[2].resampled) > 0) == (5, True)
     first = found[0].samples["items"][found[0].samples["repeat"] == 0]
-    assert len({*np.bincount(labels[first] * 3 + sites[first])}) == 1
+    _, in_cell = np.unique(labels[first] * 3 + sites[first], return_counts=True)
+    assert in_cell.tolist() == [sum((labels == 1) & (sites == 1))] * 4, "the rarest are left out"
 
 
 def test_robustness_says_what_it_leaves_out_and_refuses_a_class_that_is_a_site():

@@ -99,9 +99,9 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
     assert digest_of_file(download.value.path()) == picks["all_round"].weights
 
     for name in ("x_f1", "y_f1", "z_f1", "nuclei_aji"):
-        page.get_by_label(name).uncheck()
+        (switch := page.get_by_role("checkbox", name=name)).uncheck()
         expect(page.locator("body[aria-busy]")).to_have_count(0)
-        expect(page.get_by_label(name)).to_be_focused()
+        expect(switch).to_be_focused()
     expect(pick_on(page, "segmentation")).to_have_text("None")
     expect(page.locator("#tried")).to_contain_text("not the run's stored picks")
     expect(page.locator("#recommended")).not_to_contain_text("Use epoch")
