@@ -53,6 +53,7 @@ def requests(lab, run):
             "content": lab.call("GET", f"/runs/{run}/checkpoints/1/weights").content
         },
         "import_metrics": {"json": {"epochs": [1], "columns": {"mine": [1]}}},
+        "import_run": {"json": {"run": "imported", "epochs": [1], "columns": {"mine": [1]}}},
         "create_dataset": {"json": {"name": "new", "manifest": dataset["manifest"]}},
         "upload": {"content": blob.content},
         "join_parts": {"json": {"parts": [index]}},
@@ -131,7 +132,7 @@ def test_a_reader_cannot_write_and_a_writer_cannot_touch_tokens(lab, sign_in, re
 def test_another_team_learns_nothing(lab, sign_in, requests):
     """It gets the same answers as it does once there is nothing to find."""
     other = sign_in("colon", "admin")
-    own_business = {"create_run", "create_token", "upload", "submit_miso"}
+    own_business = {"create_run", "import_run", "create_token", "upload", "submit_miso"}
 
     def answers():
         responses = {

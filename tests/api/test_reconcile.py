@@ -44,7 +44,7 @@ def test_one_job_and_one_embedding_feed_every_metric_of_a_dataset(lab, run, pass
         "crc_f1": "classification",
     }
     assert min(selection["table"]["crc_f1"]) > 0.5
-    assert any("also the crc benchmark's" in warning for warning in selection["warnings"])
+    assert any("also those of the crc benchmark" in warning for warning in selection["warnings"])
 
 
 def test_only_what_is_new_is_queued(lab, run):

@@ -66,6 +66,11 @@ def test_a_machine_without_a_gpu_gathers_what_gpus_computed(cli, client, tmp_pat
         results,
     ]
     cli(*gather, "--shard", "0/1")
+    cli("dataset", "add", "packed", tiles)
+    plan = cli(*gather, "--dry-run", "--json")
+    assert len(plan.json["jobs"]) == 0, "this home has packed the tiles"
+    elsewhere = finish(start(*gather, "--dry-run", home=tmp_path / "new"))
+    assert "are not counted, so the estimate may be too high" in elsewhere[1]
     for path in results.glob("*/*.zip"):
         with zipfile.ZipFile(path) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}

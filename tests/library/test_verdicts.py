@@ -227,3 +227,16 @@ def test_what_is_no_seed_or_no_restart_is_not_taken_for_one(rows, tmp_path):
         "lr_1",
         "lr3",
     ]
+
+
+def test_a_total_is_no_run_and_an_empty_column_is_not_blamed_on_the_seeds():
+    table = {
+        "run": [*"aabb", "Total"],
+        "seed": [0, 1, 0, 1, 2],
+        "crc_f1": [0.1, 0.1, 0.2, 0.2, 0.6],
+    }
+    verdict = histopick.select(table)
+    assert verdict.recommended.run == "b"
+    assert "The last row is a total, and is left out." in verdict.warnings
+    with pytest.raises(InputError, match="crc_f1 has no values"):
+        histopick.select({"seed": [0, 1], "epoch": [1, 1], "crc_f1": [None, None]})

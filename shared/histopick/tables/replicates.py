@@ -50,7 +50,8 @@ def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> Metri
     }
     columns |= make_columns(spreads, first.stated)
     columns |= {name: replace(columns[name], repeated=stacks[name]) for name in scores}
-    if scores and not any(np.isfinite(means[name]).any() for name in scores):
+    scored = [name for name in scores if np.isfinite(stacks[name]).any()]
+    if scored and not any(np.isfinite(means[name]).any() for name in scored):
         raise InputError(
             f"{source}: its {kind}s have no scored {first.axis} in common, so they cannot be "
             "averaged. "

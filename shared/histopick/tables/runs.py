@@ -18,8 +18,13 @@ REPLICATE_KEYS = ("seed", "fold")
 
 def by_column(records: Records, keys: Iterable[str], index: str | None) -> dict[str, Records]:
     """A part for each run or seed that those columns name, or else the whole under no name."""
+    columns = [*filter(None, map(records.find, keys))]
+    # Unlike `mean` or `max`, that is no name for a run, and a sum would beat them all.
+    if records.rows and any(names.key(records.rows[-1][1].get(c, "")) == "total" for c in columns):
+        records = _part(records, records.rows[:-1], records.columns)
+        records.warnings.append("The last row is a total, and is left out.")
     parts = {"": records}
-    for column in filter(None, map(records.find, keys)):
+    for column in columns:
         divided = {name: _by_value(part, column) for name, part in parts.items()}
         if any(_run_side_by_side([*own.values()], index) for own in divided.values()):
             parts = {

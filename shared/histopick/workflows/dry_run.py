@@ -68,7 +68,13 @@ def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) 
     seconds += sum(map(draft.packer.seconds_to_pack, draft.samples.values()))
     if results:
         digests = (str(saved.update.weights) for saved in epochs)
-        scored |= {(w, protocol) for w in digests for protocol in ResultFiles(results).protocols(w)}
+        found = {(w, protocol) for w in digests for protocol in ResultFiles(results).protocols(w)}
+        scored |= found
+        if {protocol for _, protocol in found} - {e.protocol.digest for e in evaluations}:
+            api.reporter.note_once(
+                f"Some results in {results} are not counted, so the estimate may be too high. "
+                "A dry run can match them only if this home has packed their tiles."
+            )
     jobs, work = [], []
     for saved in epochs:
         due = defaultdict(list)
