@@ -49,14 +49,15 @@ def test_in_place_stores_no_weights_and_has_a_copys_identity(
     table = cli("evaluate", folder, "--run", "lies", "--in-place", *flags).json["table"]
     assert stored(client, "lies") == [False, False]
 
-    files = cli("run", "download", "lies", "--epoch", 11, "-o", tmp_path / "got", "--json").json
-    assert digest_of_file(tmp_path / files[0]) == recorded(client, "lies")[11].weights
-    assert plan["disk_bytes"] - in_place["disk_bytes"] == 2 * (tmp_path / files[0]).stat().st_size
+    [file] = cli("run", "download", "lies", "--epoch", 11, "-o", tmp_path / "got", "--json").json
     route = f"/runs/{client.run('lies').id}/checkpoints/11/weights"
+    (whole := tmp_path / "whole").write_bytes(client.api.http.send("GET", route).content)
+    assert digest_of_file(whole) == recorded(client, "lies")[11].weights
+    assert plan["disk_bytes"] - in_place["disk_bytes"] == 2 * whole.stat().st_size
     part = client.api.http.send("GET", route, headers={"Range": "bytes=9000-499999"}).content
-    assert part == (tmp_path / files[0]).read_bytes()[9000:500000]
+    assert part == whole.read_bytes()[9000:500000]
     cli("export", "lies", "--epoch", 12, "-o", tmp_path / "model")
-    for source, seed in ((tmp_path / "model", 1012), ("lies@11", 1011)):
+    for source, seed in ((tmp_path / "model", 1012), ("lies@11", 1011), (tmp_path / file, 1011)):
         assert_same(histopick.encoders.load(source)(IMAGES), timm_vit(seed)(IMAGES))
     assert "2 checkpoints evaluated in place" in cli("admin", "backup", tmp_path / "backup").err
 
