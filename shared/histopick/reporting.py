@@ -24,7 +24,7 @@ class Reporter:
         self.said: set[str] = set()
 
     def note_once(self, message: str) -> None:
-        if message not in self.said:
+        if not any(note.startswith(message) for note in self.said):  # perhaps with an example
             self.said.add(message)
             self.note(message)
 

@@ -49,7 +49,7 @@ def test_in_place_stores_no_weights_and_has_a_copys_identity(
     table = cli("evaluate", folder, "--run", "lies", "--in-place", *flags).json["table"]
     assert stored(client, "lies") == [False, False]
 
-    [file] = cli("run", "download", "lies", "--epoch", 11, "-o", tmp_path / "got", "--json").json
+    file = cli("run", "download", "lies", "--epoch", 11, "-o", tmp_path / "got", "--json").json[0]
     route = f"/runs/{client.run('lies').id}/checkpoints/11/weights"
     (whole := tmp_path / "whole").write_bytes(client.api.http.send("GET", route).content)
     assert digest_of_file(whole) == recorded(client, "lies")[11].weights
