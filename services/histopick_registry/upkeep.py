@@ -17,6 +17,8 @@ from histopick_store.store import Store
 from histopick_store.workers import forget_dead_workers
 
 COLLECT_EVERY_SECONDS = 3600
+# SQLite queues nobody: those who wait for its lock only try again, at most 0.1 s apart.
+TURN_SECONDS, PAUSE_SECONDS = 0.25, 0.12
 
 
 def keep_up(store: Store, stopping: threading.Event) -> None:
@@ -43,7 +45,11 @@ def catch_up(store: Store) -> None:
 def reconcile_due(store: Store, also: Iterable[int] = ()) -> None:
     with store.transaction() as db:
         runs = {*also, *db.scalars(select(Run.id).where(Run.reconcile_at <= now(db)))}
+    pause_at = time.monotonic() + TURN_SECONDS
     for run_id in runs:
+        if time.monotonic() > pause_at and not store.is_shared:
+            time.sleep(PAUSE_SECONDS)
+            pause_at = time.monotonic() + TURN_SECONDS
         with store.transaction() as db:
             if run := db.get(Run, run_id, with_for_update={"key_share": True}):
                 reconcile_wholly(db, run)

@@ -1,8 +1,12 @@
 """Budgets, aliases, advice and pruning."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
+from histopick_registry import upkeep
 from histopick_registry.upkeep import catch_up
 from histopick_store.collection import collect
 from histopick_store.models import Checkpoint
@@ -103,3 +107,20 @@ def test_computed_scores_outlive_pruned_weights(lab, run):
     assert lab.metrics(run) == before
     lab.set_suite(run, branch="teacher")
     assert [epoch for epoch, _ in lab.jobs("queued")] == [2]
+
+
+def test_a_request_gets_its_turn_while_many_runs_are_caught_up_with(lab, monkeypatch):
+    runs, done, begun = [lab.add_run(f"run {n}") for n in range(20)], [], threading.Event()
+
+    def slowly(db, run):
+        begun.set()
+        time.sleep(0.15)
+        done.append(run.id)
+
+    monkeypatch.setattr(upkeep, "reconcile_wholly", slowly)
+    (thread := threading.Thread(target=upkeep.reconcile_due, args=[lab.store, runs])).start()
+    begun.wait()
+    lab.add_run("meanwhile")
+    waited_for = len(done)
+    thread.join()
+    assert waited_for < len(done) == 20
