@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from typing import NoReturn
 
+from histopick.reporting import is_among
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
 from histopick.text import counted, truncated_list
@@ -104,7 +105,7 @@ def _print_caveats(selection: Selection) -> None:
             "yellow",
         )
     for warning in selection.warnings:
-        if not any(note.startswith(warning) for note in TerminalReporter.said):
+        if not is_among(warning, TerminalReporter.said):
             say(f"Warning: {warning}", "yellow")
 
 

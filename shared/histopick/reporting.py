@@ -19,12 +19,17 @@ class Progress:
         self.done = done
 
 
+def is_among(message: str, said: set[str]) -> bool:
+    """Also if it was said with an example at its end."""
+    return any(note.startswith(message) for note in said)
+
+
 class Reporter:
     def __init__(self) -> None:
         self.said: set[str] = set()
 
     def note_once(self, message: str) -> None:
-        if not any(note.startswith(message) for note in self.said):  # perhaps with an example
+        if not is_among(message, self.said):
             self.said.add(message)
             self.note(message)
 

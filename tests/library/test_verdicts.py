@@ -240,3 +240,12 @@ def test_a_total_is_no_run_and_an_empty_column_is_not_blamed_on_the_seeds():
     assert "The last row is a total, and is left out." in verdict.warnings
     with pytest.raises(InputError, match="crc_f1 has no values"):
         histopick.select({"seed": [0, 1], "epoch": [1, 1], "crc_f1": [None, None]})
+
+
+def test_a_few_checkpoints_that_zigzag_are_not_taken_as_precise():
+    def verdict(scores):
+        runs = {"a": scores, "b": np.add(scores, 0.04)}
+        tables = {run: {"epoch": [1, 2, 3], "crc_f1": own} for run, own in runs.items()}
+        return histopick.select(tables).recommended.verdict
+
+    assert (verdict([0.75, 0.755, 0.76]), verdict([0.75, 0.70, 0.76])) == ("clear", "likely")

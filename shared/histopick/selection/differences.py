@@ -60,6 +60,8 @@ class Score:
             return float(own + smoothed * curve.scatter**2)
         least = (ASSUMED_ERROR * self.measured) ** 2 if self.is_assumed else 0
         values = self.column.values[self.column.known]
+        if self.is_assumed and len(values) > 2:  # a fit to so few takes their zigzag for the curve
+            least = max(least, np.square(np.diff(values, 2)).mean() / 6)
         if not smoothed or len(values) < LEAST_POINTS:
             return float(max(own + curve.scatter**2, least))
         # What of a stated error does not show between checkpoints is common to them, and stays.
