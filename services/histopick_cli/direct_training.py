@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from histopick.client.api import Api
-from histopick.dino.training import train
+from histopick.dino.training import save_start, train
+from histopick.encoders.weights import EncoderWeights
 from histopick.reporting import Progress, Reporter
 from histopick.schemas.datasets import DatasetInfo
 from histopick.schemas.selections import Advice
@@ -35,6 +36,12 @@ def process_group() -> Iterator[bool]:
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE)
     yield dist.get_rank() == 0
     dist.destroy_process_group()
+
+
+def begin_with(api: Api, run: int, info: TrainingInfo, weights: EncoderWeights) -> None:
+    with api.reporter.task("Saving epoch 0", 1) as progress:
+        host = _ClientHost(api, run, info.dataset, progress, api.scratch())
+        save_start(info.settings, weights.tensors, host)
 
 
 def train_here(api: Api, name: str) -> None:

@@ -1,5 +1,6 @@
 """`histopick train`"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +14,7 @@ from histopick_cli.terminal import print_result
 
 if TYPE_CHECKING:
     from histopick.client import Client
+    from histopick.encoders.weights import EncoderWeights
     from histopick.evaluation.drafting import SuiteOptions
 
 
@@ -38,6 +40,12 @@ def train(
         bool, typer.Option("--queue", help="Leave it to a worker of the train pool.")
     ] = False,
     as_json: options.Json = False,
+    init: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CHECKPOINT", help="Continue from these weights, which become epoch 0."
+        ),
+    ] = None,
 ) -> None:
     """Pre-train an encoder with DINO, evaluate each saved epoch, and say which to use.
 
@@ -46,15 +54,14 @@ def train(
     from histopick.evaluation.drafting import SuiteOptions
     from histopick.workflows.sweep import settle
 
-    table = command_table(config, "train") | ({"model": model} if model else {})
-    settings = TrainSettings.checked(table, f"{config}, [train]")
     suite = SuiteOptions.among(
         locals() | suite_flags.parsed(benchmark, held_out, rank_metrics) | {"tiles": rank_tiles}
     )
     with options.connect() as client:
         problems = []
+        settings, start = _settings(client, config, model, init, suite)
         if queue:
-            info = _register(client, run, tiles, settings, suite, queue=True)
+            info = _register(client, run, tiles, settings, start, suite, queue=True)
             if not client.api.http.embedded:  # otherwise its worker ends with this process
                 text = f"Job {info.job} trains {run}. See `histopick job list` and `select {run}`."
                 print_result(as_json, info, f"{run} is trained." if info.finished else text)
@@ -68,7 +75,7 @@ def train(
 
             with process_group() as is_first:
                 if is_first:
-                    _register(client, run, tiles, settings, suite, queue=False)
+                    _register(client, run, tiles, settings, start, suite, queue=False)
                 try:
                     train_here(client.api, run)
                 except HistopickError as error:
@@ -80,11 +87,30 @@ def train(
         show(settle(client, client.run(run), problems), as_json)
 
 
+def _settings(
+    client: "Client",
+    config: Path | None,
+    model: ModelName | None,
+    init: str | None,
+    suite: "SuiteOptions",
+) -> tuple[TrainSettings, "EncoderWeights | None"]:
+    """With the weights to start from, if any are named."""
+    flags = {name: value for name, value in (("model", model), ("init", init)) if value is not None}
+    table, source = command_table(config, "train") | flags, config and f"{config}, [train]"
+    if "init" not in table:
+        return TrainSettings.checked(table, source), None
+
+    from histopick.workflows.continuing import continuing
+
+    return continuing(client, table, source, suite)
+
+
 def _register(
     client: "Client",
     name: str,
     tiles: str,
     settings: TrainSettings,
+    start: "EncoderWeights | None",
     suite: "SuiteOptions",
     *,
     queue: bool,
@@ -102,6 +128,13 @@ def _register(
     draft.suite.mpp = [dataset.manifest.mpp] if dataset.manifest.mpp else draft.suite.mpp
     registered, run = draft.register(), client.run(name)
     request = TrainingRequest(tiles=dataset.full_name, settings=settings, queue=queue)
+    if start:
+        from histopick_cli.direct_training import begin_with
+
+        # A worker must find the first weights, so the job is queued only after them.
+        if not (found and api.checkpoints(run.id)):
+            unqueued = request.model_copy(update={"queue": False})
+            begin_with(api, run.id, api.start_training(run.id, unqueued), start)
     info = api.start_training(run.id, request)
     api.put_suite(run.id, registered)
     return info

@@ -94,7 +94,15 @@ def _require_fitting_past(
     training, job = run.training, _job(scope, run)
     if training and (training.state or (job and job.state == "running")):
         before = TrainSettings.model_validate(training.settings).recipe()
-        changes = [f"{k} was {before[k]}" for k, v in settings.recipe().items() if v != before[k]]
+        now = settings.recipe()
+        if before.get("init") != now.get("init"):
+            changes = ["it started from other weights" if "init" in before else "it had no --init"]
+        else:
+            changes = [
+                f"{name} was {before.get(name, 0)}"
+                for name in before | now
+                if before.get(name) != now.get(name)
+            ]
         if dataset.manifest != training.dataset.manifest:
             changes.append(f"the tiles were {training.dataset.name}")
         if changes:

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from histopick.dino.model import DinoModel, dino_loss
 from histopick.dino.schedules import scheduled
 from histopick.encoders.as_scored import METADATA_KEY
 from histopick.encoders.checkpoint import Checkpoint
-from histopick.encoders.containers import read_container, safetensors
+from histopick.encoders.containers import Tensors, read_container, safetensors
 from histopick.encoders.placement import best_device
 from histopick.errors import HistopickError, InputError
 from histopick.files import write_chunks
@@ -49,8 +50,15 @@ class Learner(nn.Module):
         self.optimiser = torch.optim.AdamW(
             [{"params": decayed}, {"params": plain}], weight_decay=0, fused=True
         )
-        # In a list, so that it is no submodule whose weights would be saved twice.
-        self._parallel = [DistributedDataParallel(self.student)] if dist.is_initialized() else []
+
+    @cached_property
+    def _parallel(self) -> DistributedDataParallel | None:
+        """Made at the first step, since that waits for every process."""
+        return DistributedDataParallel(self.student) if dist.is_initialized() else None
+
+    def start_from(self, encoder: Tensors) -> None:
+        for model in (self.student, self.teacher):
+            model.encoder.load_state_dict(encoder)
 
     def learn(self, crops: Sequence[Tensor]) -> None:
         """One step, on this process's share of a batch: its global crops and its local ones."""
@@ -69,6 +77,8 @@ class Learner(nn.Module):
 
         if epoch < settings.frozen_epochs:
             self.student.directions.grad = self.student.lengths.grad = None
+        if epoch < settings.head_epochs:
+            self.student.encoder.zero_grad()
         self.scaler.unscale_(self.optimiser)
         _clip_each([p.grad for p in self.student.parameters() if p.grad is not None], settings.clip)
         for group, decay in zip(self.optimiser.param_groups, (now.weight_decay, 0), strict=True):
@@ -124,13 +134,13 @@ class Learner(nn.Module):
     def _accumulate(self, crops: Sequence[Tensor], teacher_temperature: float) -> Tensor:
         """Leaves the gradients. Gives the mean loss, and after it the teacher's mean logits."""
         count, size = crops[0].shape[1], self.settings.micro_batch
-        student = self._parallel[0] if self._parallel else self.student
+        student = self._parallel or self.student
         crops = [c.to(self.device, non_blocking=True) for c in crops]  # whole, so still pinned
         means = torch.zeros(1 + len(self.centre), device=self.device)
         for start in range(0, count, size):
             part = [c[:, start : start + size] for c in crops]
             share, is_last = part[0].shape[1] / count, start + size >= count
-            with self._parallel[0].no_sync() if self._parallel and not is_last else nullcontext():
+            with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
                     targets, logits = self.teacher(part[:1]).float(), student(part).float()
                 loss = dino_loss(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from histopick.encoders.architecture import Architecture
+from histopick.encoders.architecture import Architecture, checked
 from histopick.encoders.heads import read_head
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
@@ -17,8 +17,14 @@ from histopick.schemas.training import TrainSettings
 class DinoModel(nn.Module):
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__()
-        self.encoder = Encoder(Architecture.preset(settings, settings.crops.global_size))
-        widths = [self.encoder.embed_dim, settings.hidden, settings.hidden, settings.bottleneck]
+        architecture = (
+            checked(Architecture, settings.init.architecture)
+            if settings.init
+            else Architecture.preset(settings, settings.crops.global_size)
+        )
+        self.encoder = Encoder(architecture)
+        features = architecture.width * (2 if architecture.pooling == "class_and_mean" else 1)
+        widths = [features, settings.hidden, settings.hidden, settings.bottleneck]
         first, second, third = (nn.Linear(a, b) for a, b in pairwise(widths))
         for layer in (first, second, third):
             nn.init.trunc_normal_(layer.weight, std=0.02)

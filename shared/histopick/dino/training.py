@@ -16,6 +16,7 @@ import torch.distributed as dist
 from histopick.devices import explaining_gpu_memory
 from histopick.dino.batches import Draws, batches
 from histopick.dino.learner import Learner
+from histopick.encoders.containers import Tensors
 from histopick.environment import cores
 from histopick.errors import HistopickError, InputError, UnavailableError
 from histopick.schemas.datasets import Shard
@@ -50,14 +51,24 @@ class Host(Protocol):
     def note(self, message: str) -> None: ...
 
 
+def save_start(settings: TrainSettings, encoder: Tensors, host: Host) -> None:
+    """Record these weights, under a new head, as epoch 0 and as the state to train from."""
+    learner = Learner(settings, steps_per_epoch=1)  # it takes no step
+    learner.start_from(encoder)
+    _save(learner, host, None, is_saved_epoch=True, finished=False)
+
+
 def train(settings: TrainSettings, shards: Sequence[Shard], state: str | None, host: Host) -> None:
     """From the state with that digest, or from the start. Of several processes, the first saves."""
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if settings.batch % processes:
         raise InputError(f"train.batch: {processes} processes cannot share {settings.batch} tiles.")
+    if settings.init and not state:
+        raise InputError("The run's first weights were not saved. Run `train --init` again.")
     learner = Learner(settings, sum(shard.count for shard in shards) // settings.batch)
     if state:
         learner.load(_patiently(host, host.fetch_state, state))
+    if learner.step:
         host.note(f"Resuming from step {learner.step:,}.")
         host.advance(learner.step)
     draws = Draws(
@@ -127,7 +138,7 @@ def _save(
             update.checkpoint = SavedCheckpoint(
                 epoch=len(learner.losses),
                 step=learner.step,
-                loss=learner.losses[-1],
+                loss=learner.losses[-1] if learner.losses else None,
                 weights=_patiently(host, host.put, file),
             )
     _patiently(host, host.record, update)

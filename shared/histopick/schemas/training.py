@@ -6,6 +6,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     Field,
+    JsonValue,
     NonNegativeFloat,
     PositiveFloat,
     model_validator,
@@ -28,7 +29,7 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 Chance = Annotated[float, Field(ge=0, le=1)]
 Epochs = Annotated[int, Field(ge=0, le=10**6)]
 CropScale = Annotated[tuple[float, float], AfterValidator(_ascending)]
-CropSize = Annotated[int, Field(ge=PATCH, le=1024, multiple_of=PATCH)]
+CropSize = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelSettings(Request):
@@ -53,7 +54,15 @@ class CropSettings(Request):
     solarise: Chance = 0.5  # of the second global crop
 
 
+class Init(Request):
+    """The weights that a run began with. `train --init` fills it in, and saves them as step 0."""
+
+    digest: Digest
+    architecture: dict[str, JsonValue]
+
+
 class TrainSettings(ModelSettings):
+    init: Init | None = None  # its architecture replaces `model`, `experts` and `registers`
     epochs: Annotated[Epochs, Field(ge=1)] = 250
     batch: Count = 256  # tiles in a step, over all processes
     seed: Seed = 0
@@ -63,6 +72,7 @@ class TrainSettings(ModelSettings):
     hidden: Width = 2048
     bottleneck: Width = 256
     frozen_epochs: Epochs = 1  # of the prototypes
+    head_epochs: Epochs = 0  # in which the encoder is frozen
 
     learning_rate: PositiveFloat = 1e-4  # for a batch of 256
     final_learning_rate: NonNegativeFloat = 1e-6
@@ -88,8 +98,13 @@ class TrainSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if self.warm_up_epochs >= self.epochs:
-            raise ValueError(f"warm_up_epochs ({self.warm_up_epochs}) must be less than epochs")
+        for name in ("warm_up_epochs", "head_epochs"):
+            if getattr(self, name) >= self.epochs:
+                raise ValueError(f"{name} ({getattr(self, name)}) must be less than epochs")
+        patch = self.init.architecture.get("patch") if self.init else PATCH
+        for name in ("global_size", "local_size"):
+            if not (isinstance(patch, int) and patch > 0) or getattr(self.crops, name) % patch:
+                raise ValueError(f"crops.{name} must be a multiple of {patch}, the patch's side")
         if (
             max(self.teacher_temperature, self.final_teacher_temperature)
             >= self.student_temperature
@@ -100,7 +115,10 @@ class TrainSettings(ModelSettings):
     def recipe(self) -> dict[str, Any]:
         """The settings that the weights depend on."""
         free = {"save_every", "micro_batch", "loaders", "stop_on_advice"}
-        return self.model_dump(mode="json", exclude=free)
+        unused = set(ModelSettings.model_fields) if self.init else {"init"}
+        # A checkpoint's digest covers its recipe, so a newer setting is left out until it is used.
+        newer = set() if self.head_epochs else {"head_epochs"}
+        return self.model_dump(mode="json", exclude=free | unused | newer)
 
 
 class TrainingRequest(Request):

@@ -1,0 +1,1 @@
+"""`make study`: continue a real encoder, and test the picks on it. See docs/study.md."""

@@ -1,0 +1,55 @@
+"""Encoders from random to good, each under both nuclei decoders and both linear heads."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import histopick
+from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
+from histopick.encoders.discovery import find_one_checkpoint
+from perf.study.training import CONFIG, RUN, START
+from perf.timing import real_data
+
+NOISE = (0.5, 0.25)
+PAPER_DECODER = {"width": 16, "epochs": 6, "batch": 2, "overlap": 0.5, "learning_rate": 3e-3}
+
+
+def encoders(folder: Path) -> dict[str, str | Path]:
+    return {
+        "random": f"random:{START}",
+        "toy": real_data() / "checkpoints/dino-run/checkpoint.pth",
+        **{f"noise-{noise}": _with_noise(folder, noise) for noise in NOISE},
+        "resnet18": "hf:timm/resnet18.a1_in1k",
+        "dinov2-small": START,
+        "continued": f"{RUN}@final",
+    }
+
+
+def score(name: str, encoder: str | Path, tiles: Path) -> None:
+    """Two runs of one checkpoint, since a run has one decoder."""
+    light = tomllib.loads(CONFIG.read_text())["nuclei"]
+    paper = light | {"decoder": "paper", "paper": PAPER_DECODER}
+    nuclei = {"monuseg": real_data() / "MoNuSeg"}
+    for decoder, settings, benchmarks in (
+        ("light", light, nuclei | {"linear": tiles, "logistic:logistic": tiles}),
+        ("paper", paper, nuclei),
+    ):
+        config = {"nuclei": settings}
+        done = histopick.evaluate(encoder, f"{name}-{decoder}", None, benchmarks, config=config)
+        assert not done.problems, done.problems
+
+
+def _with_noise(folder: Path, noise: float) -> Path:
+    """Each weight matrix of the blocks gets Gaussian noise, of this share of its own SD."""
+    if not (path := folder / f"noise-{noise}.safetensors").exists():
+        weights = read_checkpoint(find_one_checkpoint(START).path).branch("student")
+        random = torch.Generator().manual_seed(0)
+        noisy = {
+            key: tensor + noise * tensor.std() * torch.randn(tensor.shape, generator=random)
+            for key, tensor in sorted(weights.tensors.items())
+            if key.startswith("blocks.") and tensor.ndim == 2
+        }
+        Checkpoint.of(replace(weights, tensors=weights.tensors | noisy)).save(path)
+    return path
