@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from histopick.client import Client
 from histopick.client.aliases import resolver
 from histopick.encoders.architecture import Architecture
@@ -56,7 +58,7 @@ def continuing(
     }
     init = Init(
         digest=digest_of_chunks(Checkpoint.of(weights).chunks()),
-        architecture=architecture.stored(),
+        architecture=to_jsonable_python(architecture.stored()),
     )
     settings = TrainSettings.checked(overlaid(defaults, table) | {"init": init}, source)
     whose = f"the {found.name} of " if found.name in ("student", "teacher") else ""
