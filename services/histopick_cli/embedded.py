@@ -68,8 +68,11 @@ class EmbeddedServer:
         self.url = f"http://127.0.0.1:{self._server.servers[0].sockets[0].getsockname()[1]}"
         atexit.register(self._stop)
 
-    def check(self, pool: str | None = None) -> list[str]:
-        return self._workers.check(pool)
+    def check(self, pool: str | None = None) -> None:
+        self._workers.check(pool)
+
+    def notes(self) -> list[str]:
+        return self._workers.notes()
 
     @contextmanager
     def working(

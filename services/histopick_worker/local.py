@@ -56,8 +56,8 @@ class LocalWorkers:
                     thread.start()
                 woken.set()
 
-    def check(self, pool: str | None = None) -> list[str]:
-        """Raise if waiting for that pool's jobs would never end. Gives what users should know."""
+    def check(self, pool: str | None = None) -> None:
+        """Raise if waiting for that pool's jobs would never end."""
         if isinstance(self._failure, HistopickError):  # such as a disk too full to record it on
             raise self._failure
         if self._failure:
@@ -71,6 +71,8 @@ class LocalWorkers:
             )
             lack = "There are jobs for a GPU, and no worker here has one."
             raise DeviceError(" ".join([lack, *self._notes, remedy]))
+
+    def notes(self) -> list[str]:
         return [
             *self._notes,
             *(f"{why} The others take its jobs." for why in self._broken.values()),
@@ -101,23 +103,25 @@ class LocalWorkers:
         try:
             device = self._resolved(given)
             name = f"{socket.gethostname()}-{device.name}"
-            while not self._stopping.is_set():
+            while not (self._stopping.is_set() or given in self._broken):
                 with suppress(Timeout), self._lock_of(name).acquire(timeout=POLL_SECONDS):
-                    self._work(name, device, self._woken[given])
-        except DeviceError as error:
-            self._broken = self._broken | {given: str(error)}
+                    self._work(name, device, given)
         except Exception as error:
             self._failure = error
 
-    def _work(self, name: str, device: Device, woken: threading.Event) -> None:
-        pools, is_own = pools_of(device), self._is_the_users_own
+    def _work(self, name: str, device: Device, given: Device | None) -> None:
+        pools, is_own, woken = pools_of(device), self._is_the_users_own, self._woken[given]
         worker = Worker(self._store, name, device, pools, self._stopping, is_the_users_own=is_own)
         with closing(worker):
             while not self._stopping.is_set():
                 woken.clear()
                 with self._store.transaction() as db:
                     ledger.reclaim(db, partial(self._is_dead, name))
-                worker.drain()
+                try:
+                    worker.drain()
+                except DeviceError as error:  # noted at once: the others may soon end its jobs
+                    self._broken = self._broken | {given: str(error)}
+                    return
                 woken.wait(0 if self._stopping.is_set() else POLL_SECONDS)
 
     def _is_dead(self, own: str, name: str) -> bool:

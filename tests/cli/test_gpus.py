@@ -38,6 +38,13 @@ def test_every_cuda_path_within_a_process(gpus, tmp_path):
     assert 0 < figures["float16_scores"]["shift"]["rankme"] < 0.1
 
 
+def test_a_device_that_fails_just_before_the_end_is_told_of(client, monkeypatch, caplog):
+    with client.api.polling("cpu") as pause:
+        pause()
+        monkeypatch.setattr(client.api.http.embedded._workers, "_broken", {0: "GPU 0 is gone."})
+    assert "GPU 0 is gone. The others take its jobs." in caplog.text
+
+
 def test_a_gpu_that_fails_stops_its_worker_and_no_job(gpus, home, tmp_path, suite):
     (gpus / "fault-2").write_text(NO_KERNELS)
     folder = write_dino_run(tmp_path / "run", range(1, 6))
@@ -47,6 +54,7 @@ def test_a_gpu_that_fails_stops_its_worker_and_no_job(gpus, home, tmp_path, suit
     out, err = finish(process)
     assert f"GPU 2 cannot be used ({NO_KERNELS})" in err
     assert "GPU 1 cannot be used (CUDA error: uncorrectable ECC" in err
+    assert "so the CPU is" not in err
     assert None not in json.loads(out)["table"]["crc_f1"]
     assert count(home, "jobs WHERE state = 'done' AND losses = 0 AND worker LIKE '%gpu0%'") == 5
     assert len([*gpus.glob("used-0-*")]) == 3, "the probe, and two jobs at a time"

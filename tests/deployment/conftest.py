@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import venv
 from contextlib import ExitStack
 from functools import cache
 
@@ -8,6 +9,16 @@ import pytest
 
 from tests.deployment.definitions import ROOT, from_compose, from_overlay, program
 from tests.deployment.host import FIRST_TOKEN, SERVICES, hosting
+
+
+def installed(package, libraries, folder):
+    """The `bin` of a new environment that borrows another's libraries, and so never changes it."""
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    subprocess.run([*pip, "install", "--no-deps", package], check=True, capture_output=True)
+    [own], [borrowed] = (root.glob("lib/*/site-packages") for root in (folder, libraries))
+    (own / "libraries.pth").write_text(str(borrowed))
+    return folder / "bin"
 
 
 @pytest.fixture(scope="session")
@@ -19,15 +30,13 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def api_programs(wheel):
+def api_programs(wheel, tmp_path_factory):
     """The `bin` of an environment like the API image's: its libraries, and the wheel."""
-    programs = ROOT / ".venv/api/bin"
-    if not (programs.exists() or os.environ.get("CI")):
+    libraries = ROOT / ".venv/api"
+    if not (libraries.exists() or os.environ.get("CI")):
         pytest.skip("no environment of the API image; see `make test`")
-    install = [programs / "pip", "install", "--no-index", "--no-deps", "--force-reinstall", wheel]
-    subprocess.run(install, check=True, capture_output=True)
-    assert not list(programs.parent.glob("lib/*/site-packages/torch"))
-    return programs
+    assert not list(libraries.glob("lib/*/site-packages/torch"))
+    return installed(wheel, libraries, tmp_path_factory.mktemp("api"))
 
 
 @pytest.fixture(scope="module")

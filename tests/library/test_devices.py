@@ -59,7 +59,7 @@ def test_a_driver_that_torch_cannot_use_is_told_of(monkeypatch):
 )
 def test_a_job_leaves_memory_to_a_trainer_and_the_cpu_pool_all(monkeypatch, free, limit, share):
     monkeypatch.setenv("HISTOPICK_GPU_MEMORY_BYTES", str(limit))
-    monkeypatch.setattr(placement, "_gpu_works", lambda: True)
+    monkeypatch.setattr(placement, "_gpu_works", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GB, 80 * GB))
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", (shares := []).append)
     assert [placement.worker_device(pool).type for pool in ("cpu", "gpu")] == ["cpu", "cuda"]

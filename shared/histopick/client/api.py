@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -182,22 +182,32 @@ class Api:
 
     def wait_for(self, job: JobInfo, show: Callable[[float], None]) -> JobInfo:
         """The job once it has ended. `show` gets its progress meanwhile."""
-        polling = self.poll(job.pool)
-        while (job := self.job(job.id)).state in ACTIVE_STATES:
-            show(job.progress)
-            next(polling)
+        with self.polling(job.pool) as pause:
+            while (job := self.job(job.id)).state in ACTIVE_STATES:
+                show(job.progress)
+                pause()
         return job
 
-    def poll(self, pool: str | None) -> Iterator[float]:
-        """Each step sleeps a little longer, and gives the seconds since the first."""
+    @contextmanager
+    def polling(self, pool: str | None) -> Iterator[Callable[[], float]]:
+        """Gives a pause, which sleeps a little longer each time, and says how long all took."""
         started = time.monotonic()
-        while True:
+
+        def pause() -> float:
             self.check_workers(pool)
             time.sleep(min(POLL_SECONDS[0] + (time.monotonic() - started) / 20, POLL_SECONDS[1]))
-            yield time.monotonic() - started
+            return time.monotonic() - started
+
+        yield pause
+        self._tell_of_devices()  # one may have failed during the last pause
 
     def check_workers(self, pool: str | None) -> None:
-        for note in self.http.embedded.check(pool) if self.http.embedded else ():
+        if self.http.embedded:
+            self.http.embedded.check(pool)
+        self._tell_of_devices()
+
+    def _tell_of_devices(self) -> None:
+        for note in self.http.embedded.notes() if self.http.embedded else ():
             self.reporter.note_once(note)
 
     def retry(self, job: int) -> JobInfo:

@@ -46,8 +46,11 @@ class EmbeddedServer(Protocol):
     url: str
     token: str
 
-    def check(self, pool: str | None = None) -> list[str]:
-        """Raise if no worker is left for that pool's jobs. Gives notes on the devices."""
+    def check(self, pool: str | None = None) -> None:
+        """Raise if no worker is left for that pool's jobs."""
+
+    def notes(self) -> list[str]:
+        """On the devices that cannot be used."""
 
     def working(
         self, devices: Sequence[Device], pool: Pool | None, results: Path | None

@@ -146,10 +146,12 @@ class Run:
         state = self._api.progress(self.id)
         if state.finished:
             return
-        polling = self._api.poll(self._api.run_info(self.id).pool)
-        with self._api.reporter.task("Evaluating", state.work_left) as progress:
+        with (
+            self._api.polling(self._api.run_info(self.id).pool) as pause,
+            self._api.reporter.task("Evaluating", state.work_left) as progress,
+        ):
             while not state.finished:
-                if next(polling) > (math.inf if timeout is None else timeout):
+                if pause() > (math.inf if timeout is None else timeout):
                     raise TimeoutError(f"Run {self.name} still has jobs after {timeout} s.")
                 state = self._api.progress(self.id)
                 progress.total = max(progress.total, state.work_left)

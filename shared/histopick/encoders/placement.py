@@ -21,14 +21,14 @@ def best_device(pool: str | None = None) -> torch.device:
 
 def worker_device(pool: str) -> torch.device:
     """Beside another program, such as a trainer, a job leaves it half of the free memory."""
+    if pool == "gpu" and not _gpu_works(is_needed=True):
+        raise RuntimeError("the GPU does not work")  # upon which the worker tries it, and stops
     if (device := best_device(pool)).type == "cuda":
         free, total = torch.cuda.mem_get_info()
         free += torch.cuda.memory_reserved()
         most = free / 2 if total - free > SHARED_FROM_BYTES else total
         most = Environment().gpu_memory_bytes or most
         torch.cuda.set_per_process_memory_fraction(min(1.0, most / total))
-    elif pool == "gpu":
-        raise RuntimeError("the GPU does not work")  # upon which the worker tries it, and stops
     return device
 
 
@@ -38,13 +38,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 @cache
-def _gpu_works() -> bool:
+def _gpu_works(*, is_needed: bool = False) -> bool:
     if not torch.cuda.is_available():  # it warns by itself of a driver that is too old
         return False
     try:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:
-        if is_out_of_memory(error):
+        if is_needed or is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0]
         logging.getLogger("histopick").warning(f"The GPU cannot be used ({cause}), so the CPU is.")
