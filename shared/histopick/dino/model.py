@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from histopick.encoders.architecture import Architecture, checked
-from histopick.encoders.heads import read_head
+from histopick.encoders.heads import Head, read_head
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.schemas.training import TrainSettings
@@ -23,13 +23,12 @@ class DinoModel(nn.Module):
             else Architecture.preset(settings, settings.crops.global_size)
         )
         self.encoder = Encoder(architecture)
-        features = architecture.width * (2 if architecture.pooling == "class_and_mean" else 1)
-        widths = [features, settings.hidden, settings.hidden, settings.bottleneck]
+        widths = [architecture.width, settings.hidden, settings.hidden, settings.bottleneck]
         first, second, third = (nn.Linear(a, b) for a, b in pairwise(widths))
         for layer in (first, second, third):
             nn.init.trunc_normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
-        self.head = nn.Sequential(first, nn.GELU(), second, nn.GELU(), third)
+        self.head = Head(first, nn.GELU(), second, nn.GELU(), third)
         # Weight normalisation: each prototype has a direction, and a length that is learnt too.
         self.directions = nn.Linear(settings.bottleneck, settings.prototypes, bias=False).weight
         self.lengths = nn.Parameter(torch.ones(settings.prototypes, 1))

@@ -2,13 +2,23 @@
 
 import re
 from collections import defaultdict
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from histopick.encoders.containers import Tensors
 from histopick.errors import InputError
 
 BATCH_NORM_EPS = 1e-5
+
+
+class Head(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        """Of `class_and_mean` features, it takes the class token, which it was trained on."""
+        features = input[:, : cast(nn.Linear, self[0]).in_features]
+        for layer in self:
+            features = layer(features)
+        return features
 
 
 def read_head(tensors: Tensors) -> Tensors:
@@ -50,4 +60,4 @@ def build_head(tensors: Tensors) -> nn.Module:
         linear = nn.Linear(weight.shape[1], len(weight), device="meta")
         linear.load_state_dict({"weight": weight.float(), "bias": bias.float()}, assign=True)
         modules += [linear, nn.GELU()]
-    return nn.Sequential(*modules[:-1]).eval()
+    return Head(*modules[:-1]).eval()

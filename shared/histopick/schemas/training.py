@@ -11,6 +11,7 @@ from pydantic import (
     PositiveFloat,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from histopick.schemas.common import Digest, Epoch, Reference, Request
 from histopick.schemas.runs import CheckpointUpdate
@@ -62,7 +63,8 @@ class Init(Request):
 
 
 class TrainSettings(ModelSettings):
-    init: Init | None = None  # its architecture replaces `model`, `experts` and `registers`
+    # Its architecture replaces `model`, `experts` and `registers`. It is not public.
+    init: SkipJsonSchema[Init | None] = None
     epochs: Annotated[Epochs, Field(ge=1)] = 250
     batch: Count = 256  # tiles in a step, over all processes
     seed: Seed = 0
