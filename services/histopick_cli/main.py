@@ -30,7 +30,9 @@ from histopick_cli.commands import (
 from histopick_cli.terminal import complain
 
 app = typer.Typer(
-    help="Pick the best checkpoint of a self-supervised pathology encoder.",
+    help="Pick the best checkpoint of a self-supervised pathology encoder.\n\n"
+    "Start with `evaluate` on a folder of checkpoints, or `select` on a table of scores. "
+    "`demo` needs no data.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -19,34 +19,53 @@ def _columns(flag: str, meaning: str) -> object:
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
 Classification = Annotated[
-    list[str] | None, _columns("--classification", "A classification score.")
+    list[str] | None, _columns("--classification", "Take this column as a classification score.")
 ]
-Segmentation = Annotated[list[str] | None, _columns("--segmentation", "A segmentation score.")]
+Segmentation = Annotated[
+    list[str] | None, _columns("--segmentation", "Take this column as a segmentation score.")
+]
 Other = Annotated[
-    list[str] | None, _columns("--other", "A benchmark that votes in the recommendation alone.")
+    list[str] | None,
+    _columns(
+        "--other",
+        "Take this column as a benchmark for the recommendation, but not for the paper's picks.",
+    ),
 ]
-Lower = Annotated[list[str] | None, _columns("--lower", "A score in which lower is better.")]
-RowAxis = Annotated[Axis | None, typer.Option("--axis", help="What a table's rows go by.")]
-Rank = Annotated[list[str] | None, _columns("--rank", "A rank metric.")]
-Ignore = Annotated[list[str] | None, _columns("--ignore", "A column or a benchmark with no vote.")]
+Lower = Annotated[list[str] | None, _columns("--lower", "In this column, lower is better.")]
+RowAxis = Annotated[
+    Axis | None,
+    typer.Option("--axis", help="Whether a table's rows are numbered by epoch or by step."),
+]
+Rank = Annotated[list[str] | None, _columns("--rank", "Take this column as a rank metric.")]
+Ignore = Annotated[
+    list[str] | None, _columns("--ignore", "Leave this column or benchmark out of the choice.")
+]
 GroupRegex = Annotated[
     str | None,
     typer.Option(
-        metavar="RE", help="Finds the patient or slide in a tile's name; splits keep them whole."
+        metavar="RE",
+        help="A regular expression that finds the patient or slide in a tile's name. Its "
+        "tiles then stay in one split.",
     ),
 ]
 SkipCorrupt = Annotated[
-    bool, typer.Option("--skip-corrupt", help="Name unreadable images and go on without them.")
+    bool, typer.Option("--skip-corrupt", help="List unreadable images and go on without them.")
 ]
 SlideMpp = Annotated[
-    float | None, typer.Option(metavar="X", help="The slides' µm/px, in place of what they state.")
+    float | None,
+    typer.Option(
+        metavar="X", help="The slides' micrometres per pixel, in place of what their files state."
+    ),
 ]
 Smooth = Annotated[
-    bool, typer.Option("--smooth", help="Make the paper's picks from denoised curves.")
+    bool, typer.Option("--smooth", help="Smooth the curves before making the paper's picks.")
 ]
 Devices = Annotated[
     str | None,
-    typer.Option(metavar="all|0,1|cpu,cpu", help="A worker for each. By default, the first GPU."),
+    typer.Option(
+        metavar="all|0,1|cpu,cpu",
+        help="Start a worker on each of these devices. By default there is one, on the first GPU.",
+    ),
 ]
 SharedWith = Annotated[Visibility, typer.Option("--with", help="Who may read it.")]
 

@@ -22,8 +22,8 @@ from histopick_cli.terminal import TerminalReporter, exit_with, print_result, pr
 
 MAX_ROWS = 60
 ACROSS_RUNS = (
-    "Each run stands with its own recommended checkpoint. Its scores are as measured. The "
-    "differences are in mean score, from smoothed curves, with paired intervals of 90% or more."
+    "Each row is a run's recommended checkpoint, with its measured scores. The differences are "
+    "in the mean of the smoothed scores, with paired intervals of 90% or more."
 )
 
 
@@ -45,7 +45,10 @@ def print_selection(selection: Selection) -> None:
         stopped = on_stopped(selection.stopped, selection.axis)
         say(f"\nUnfinished: {stopped} See `histopick job list`, or evaluate again.", "bold yellow")
     if selection.provisional:
-        say("\nProvisional: jobs that could move a pick are still due.", "bold yellow")
+        say(
+            "\nProvisional: some jobs have not finished, and their scores could change the answer.",
+            "bold yellow",
+        )
 
 
 def _print_run(selection: Selection) -> None:
@@ -111,7 +114,10 @@ def _print_caveats(selection: Selection) -> None:
 
 def _print_candidates(selection: Selection, picks: dict[PickName, Pick]) -> None:
     say("\nThe paper's picks", "bold")
-    say(f"Each benchmark and rank metric nominate the {selection.axis} that is best on both.")
+    say(
+        f"Each pair of a benchmark and a rank metric nominates the {selection.axis} that is best "
+        "on both."
+    )
     say("The candidate with the largest sum of scaled benchmark scores wins.\n")
     rows = []
     for name, pick in picks.items():

@@ -11,40 +11,58 @@ from histopick.schemas.suites import BranchName
 
 Benchmarks = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME[:METHOD]=DATA", help="A labelled dataset. May be repeated."),
+    typer.Option(
+        metavar="NAME[:METHOD]=DATA",
+        help="A labelled dataset that helps to choose the checkpoint, such as crc=data/crc. "
+        "METHOD follows from the data unless you name it. May be repeated.",
+    ),
 ]
 HeldOut = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME[:METHOD]=DATA",
-        help="A task with no vote, for the picks and the final checkpoint. May be repeated.",
+        help="A benchmark that only checks the choice. It is scored on the picked "
+        "checkpoints and the last one. May be repeated.",
     ),
 ]
-Branch = Annotated[BranchName | None, typer.Option(help="By default, student.")]
+Branch = Annotated[
+    BranchName | None,
+    typer.Option(help="Which of a checkpoint's two encoders to score. By default, the student."),
+]
 Model = Annotated[
     str | None,
     typer.Option(
         "--model",
         metavar="MODEL",
-        help="The architecture, if the files name none: timm:NAME, hf:OWNER/NAME or "
+        help="The model's architecture, if the files do not say: timm:NAME, hf:OWNER/NAME or "
         "py:MODULE:FUNCTION.",
     ),
 ]
 Key = Annotated[
     str | None,
     typer.Option(
-        "--key", metavar="KEY", help="Where the encoder lies in a file, such as target_encoder."
+        "--key",
+        metavar="KEY",
+        help="The key under which a file holds the encoder, such as target_encoder.",
     ),
 ]
-ProfileName = Annotated[Profile | None, typer.Option(help="By default, paper.")]
+ProfileName = Annotated[
+    Profile | None,
+    typer.Option(
+        help="paper, the default, has the paper's settings. quick takes fewer tiles and a "
+        "light nuclei decoder."
+    ),
+]
 Config = Annotated[
-    Path | None, typer.Option(metavar="FILE.toml", help="Settings that override the defaults.")
+    Path | None,
+    typer.Option(metavar="FILE.toml", help="A file of settings that override the defaults."),
 ]
 RankMetrics = Annotated[
     str | None,
     typer.Option(
         metavar="LIST",
-        help="By default, rankme,lidar,alpha_req. stain_stability and patch_locality have no vote.",
+        help="The scores to compute on unlabelled tiles. By default, rankme,lidar,alpha_req. "
+        "You can add stain_stability and patch_locality, which never affect the choice.",
     ),
 ]
 

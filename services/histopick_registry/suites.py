@@ -38,7 +38,8 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
         trained_on = Manifest.model_validate(run.training.dataset.manifest).training_shards
         if overlap(trained_on, manifests[suite.tiles].shards):
             seen = (
-                "The rank tiles are also trained on. The method expects tiles that were held out."
+                "The tiles for the rank metrics are also trained on. The paper measures them on "
+                "tiles that the encoder has never seen; give such tiles with --rank-tiles."
             )
             run.warnings = [*run.warnings, seen]
     # Pinned to their teams, or a dataset of the same name could later take their place.

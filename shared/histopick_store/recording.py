@@ -21,8 +21,8 @@ from histopick_store.results import colliding
 
 PATIENCE_FOR_MORE = timedelta(minutes=10)
 READ_ANEW = (
-    "Some files now read differently, since their config, model or key has changed. "
-    "The scores are of the new reading."
+    "Some files now read differently, since their config, --model or --key has changed. They are "
+    "scored again as they read now."
 )
 
 _METRICS_OF_RUN = select(Metric.name, Metric.id).where(Metric.run_id == bindparam("run"))

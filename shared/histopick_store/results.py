@@ -146,8 +146,8 @@ def _reading_warnings(run: Run, stored: Iterable[dict[str, Any] | None]) -> Iter
         yield from reading.warnings(overrides)
     if len({reading.architecture for reading in readings} - {None}) > 1:
         yield (
-            "Its checkpoints were not all read as the same architecture, so their scores may "
-            "differ for that reason. Compare the files with `histopick inspect`."
+            "This run's checkpoints were not all read as the same architecture, so their scores "
+            "may differ for that reason. Compare the files with `histopick inspect`."
         )
 
 

@@ -82,7 +82,10 @@ def _vet_files(db: Session, run: Run, selection: Selection) -> None:
 def _caveats(run: Run, selection: Selection) -> Iterator[str]:
     final = selection.recommended and selection.recommended.final_epoch
     if run.budget and final not in (None, selection.table["epoch"][-1]):
-        yield f"The budget did not reach the {run.axis}s after {final}. Raise it."
+        yield (
+            f"The budget did not reach the {run.axis}s after {final}, so they have no benchmark "
+            "scores. Raise --budget."
+        )
 
 
 def latest_advice(run: Run, provisional: bool) -> Advice | None:

@@ -133,7 +133,7 @@ def test_a_benchmark_that_stopped_early_does_not_hold_the_recommendation_there(s
 def test_a_last_checkpoint_with_a_gap_is_not_taken_for_the_last():
     selection = select(f1=0.6 + 0.2 * TIME, aji=np.where(TIME < 1, 0.5, np.nan))
     assert (selection.recommended.epoch, selection.recommended.verdict) == (19, "keep_final")
-    assert "lacking at epoch 20" in selection.warnings[-1]
+    assert "missing at epoch 20" in selection.warnings[-1]
 
 
 @pytest.mark.parametrize("rows", [200, 3000])
@@ -201,4 +201,4 @@ def test_a_tiny_error_alone_still_chooses_and_its_vote_is_pointed_out():
     selection = select(0, expr_mse=(1 - PEAK) / 1000)
     assert (selection.recommended.epoch, selection.recommended.verdict) == (8, "clear")
     assert selection.recommended.gain == pytest.approx(7.2e-5, rel=0.02)
-    assert "expr_mse votes as a task's error" in selection.warnings[0]
+    assert "expr_mse is a benchmark's error, so it votes" in selection.warnings[0]

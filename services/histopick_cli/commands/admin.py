@@ -28,11 +28,13 @@ def migrate(as_json: options.Json = False) -> None:
 
 @app.command()
 def token(
-    team: Annotated[str, typer.Option(metavar="NAME", help="It is made if it is new.")],
-    role: Annotated[TokenRole, typer.Option()],
+    team: Annotated[
+        str, typer.Option(metavar="NAME", help="The token's team, which is made if it is new.")
+    ],
+    role: Annotated[TokenRole, typer.Option(help="What the token may do.")],
     name: Annotated[str, typer.Option(help="Who or what uses the token.")] = "unnamed",
     if_none: Annotated[
-        bool, typer.Option("--if-none", help="Only if no token was ever made.")
+        bool, typer.Option("--if-none", help="Do nothing if a token was ever made.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -58,7 +60,9 @@ def collect(
     grace_hours: Annotated[
         float | None,
         typer.Option(
-            min=0, max=10**5, help="Spare what was used since; 0 is unsafe during an upload."
+            min=0,
+            max=10**5,
+            help="Keep what was used within this many hours. 0 is unsafe during an upload.",
         ),
     ] = None,
     as_json: options.Json = False,
@@ -76,16 +80,21 @@ def collect(
 
 @app.command()
 def backup(
-    folder: Annotated[Path, typer.Argument(help="Used again, it gets only the new blobs.")],
+    folder: Annotated[
+        Path, typer.Argument(help="The backup's folder. A later backup adds only what is new.")
+    ],
     keep: Annotated[
-        int | None, typer.Option(min=1, help="Then delete all but so many of its snapshots.")
+        int | None, typer.Option(min=1, help="Afterwards, keep only this many snapshots.")
     ] = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Read its earlier copies, and renew damaged ones.")
+        bool,
+        typer.Option(
+            "--verify", help="Check the files of earlier backups, and replace damaged ones."
+        ),
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Copy the database and the blobs as of one moment, while they stay in use."""
+    """Back up the database and the stored files. Work can go on meanwhile."""
     from histopick_store.backup.saving import back_up
 
     store = _store_with_blobs()
@@ -106,10 +115,14 @@ def backup(
 def restore(
     path: Annotated[Path, typer.Argument(help="A backup, one of its snapshots, or a home.")],
     team: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The team that takes over a home.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The team that gets the runs and datasets of a restored home."
+        ),
     ] = None,
     blobs_only: Annotated[
-        bool, typer.Option("--blobs-only", help="Only what the blob store has lost.")
+        bool,
+        typer.Option("--blobs-only", help="Restore only the files that the blob store has lost."),
     ] = False,
     as_json: options.Json = False,
 ) -> None:

@@ -13,8 +13,9 @@ from histopick_cli import options
 from histopick_cli.terminal import exit_with, print_json, print_table, say
 
 LEGEND = (
-    "In brackets: 95% bootstrap intervals over the test set. A dash is no score. "
-    "Benchmark scores at a pick are optimistic, since they chose it; held-out ones are not."
+    "In brackets: 95% bootstrap intervals over the test set. A dash means that there is no "
+    "score. A picked checkpoint's benchmark scores are a little too high, because it was picked "
+    "for them. Its held-out scores are not."
 )
 DIFFERENCE = "from the best"
 OF_DIFFERENCES = "Differences are in measured mean score, with paired 95% intervals."
@@ -30,7 +31,10 @@ def compare(
             help="Runs, and reference models: hf:OWNER/NAME, random:MODEL, avg: or a path.",
         ),
     ],
-    form: Annotated[Literal["text", "csv", "markdown", "latex"], typer.Option("--format")] = "text",
+    form: Annotated[
+        Literal["text", "csv", "markdown", "latex"],
+        typer.Option("--format", help="How to print the table."),
+    ] = "text",
     picks: Annotated[
         bool, typer.Option("--picks", help="Also list each run's picks and final checkpoint.")
     ] = False,

@@ -30,15 +30,20 @@ Groupable = TypeVar("Groupable", "Sample", "SlideSet")
 
 app = options.group("Pack a folder once, and use it by name.")
 
-DatasetName = Annotated[str, typer.Argument(metavar="NAME")]
+DatasetName = Annotated[str, typer.Argument(metavar="NAME", help="The dataset's name.")]
 
 
 @app.command()
 def add(
     name: DatasetName,
-    path: Annotated[Path, typer.Argument(help="A folder, an archive, a container or a table.")],
+    path: Annotated[
+        Path, typer.Argument(help="A folder, an archive, a Parquet or HDF5 file, or a table.")
+    ],
     unlabelled: Annotated[
-        bool, typer.Option("--unlabelled", help="Subfolders are not classes (but slides, say).")
+        bool,
+        typer.Option(
+            "--unlabelled", help="Do not take the subfolders for classes, as when each is a slide."
+        ),
     ] = False,
     large_images: Annotated[
         bool,
@@ -50,7 +55,9 @@ def add(
     max_tiles: Annotated[
         int | None,
         typer.Option(
-            min=1, help="Pack a random sample. By default: 30,000 if unlabelled, else all."
+            min=1,
+            help="Keep a random sample of this size. By default, 30,000 unlabelled tiles, or "
+            "all labelled ones.",
         ),
     ] = None,
     mpp: Annotated[float | None, typer.Option(help="The images' micrometres per pixel.")] = None,
@@ -59,7 +66,7 @@ def add(
     skip_corrupt: options.SkipCorrupt = False,
     as_json: options.Json = False,
 ) -> None:
-    """Recognise a dataset's layout, and pack it."""
+    """Decode a dataset once, and keep it under a name that other commands take."""
     from histopick.client.slide_sets import SlidePacker
     from histopick.datasets import audit
     from histopick.datasets.layouts import read_dataset
@@ -129,7 +136,7 @@ def list_(as_json: options.Json = False) -> None:
 
 @app.command()
 def show(name: DatasetName, as_json: options.Json = False) -> None:
-    """Show a dataset's classes, splits and groups, and what was found in packing it."""
+    """Show a dataset's classes, splits and groups, and the warnings about it."""
     from histopick.client.changes import changed_since_packing
 
     with options.connect() as client:

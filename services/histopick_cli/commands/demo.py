@@ -55,9 +55,9 @@ TILES_PER_CLASS = {"training": 100, "held-out": 110, "classes": 60}
 
 
 def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.html")] = Path(
-        "demo.html"
-    ),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.html", help="Where to write the report.")
+    ] = Path("demo.html"),
     as_json: options.Json = False,
 ) -> None:
     """Generate tissue-like tiles, train a tiny encoder, evaluate its checkpoints, and pick."""

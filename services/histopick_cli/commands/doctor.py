@@ -25,7 +25,7 @@ class Finding(BaseModel):
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Check this machine and whatever it is set up to reach, and send any spooled checkpoints."""
+    """Check this machine and its servers, and send any logged checkpoints that still wait."""
     findings = []
     for name, check in _checks():
         try:

@@ -16,15 +16,17 @@ from histopick_cli.terminal import print_json, say
 def embed(
     checkpoint: Annotated[str, typer.Argument(help="A file, a model's folder or hf:OWNER/NAME.")],
     data: Annotated[str, typer.Argument(help="A registered dataset, a folder or a manifest.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.npz")],
-    branch: BranchName = "student",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.npz", help="The file to write.")
+    ],
+    branch: Annotated[BranchName, typer.Option(help="Which of its encoders to use.")] = "student",
     model: suite_flags.Model = None,
     key: suite_flags.Key = None,
     config: suite_flags.Config = None,
     skip_corrupt: options.SkipCorrupt = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write every tile's `features`, and the tiles' `paths`."""
+    """Embed tiles with one checkpoint, and save their `features` and `paths`."""
     import numpy as np
 
     from histopick.client.tiles import tile_batches

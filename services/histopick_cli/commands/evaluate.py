@@ -20,13 +20,24 @@ if TYPE_CHECKING:
 
 def evaluate(
     checkpoints: Annotated[
-        list[str], typer.Argument(help="Files, folders of one run or of several, or hf:OWNER/NAME.")
+        list[str],
+        typer.Argument(
+            help="Checkpoint files, a run's folder, a folder of runs, or hf:OWNER/NAME."
+        ),
     ],
     run: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, made from the first path.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The name to keep the scores under. By default it is made from the first path.",
+        ),
     ] = None,
     tiles: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Unlabelled tiles for the rank metrics.")
+        str | None,
+        typer.Option(
+            metavar="DATA",
+            help="Unlabelled tiles for the rank metrics, which the paper's picks need.",
+        ),
     ] = None,
     benchmark: suite_flags.Benchmarks = None,
     held_out: suite_flags.HeldOut = None,
@@ -34,7 +45,11 @@ def evaluate(
     model: suite_flags.Model = None,
     key: suite_flags.Key = None,
     axis: Annotated[
-        Axis | None, typer.Option(help="By default, step where epochs collide, and else epoch.")
+        Axis | None,
+        typer.Option(
+            help="Number the checkpoints by epoch or by step. By default it is by step only if "
+            "two share an epoch."
+        ),
     ] = None,
     profile: suite_flags.ProfileName = None,
     config: suite_flags.Config = None,
@@ -42,60 +57,89 @@ def evaluate(
     mpp: Annotated[
         list[float] | None,
         typer.Option(
-            help="The µm/px of the run's training tiles. "
-            "With just one, benchmarks at another have no vote."
+            help="The micrometres per pixel of the tiles that the encoder was trained on. If "
+            "you give one value, benchmarks at other magnifications do not affect the "
+            "choice."
         ),
     ] = None,
     group_regex: options.GroupRegex = None,
     skip_corrupt: options.SkipCorrupt = False,
     budget: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, help="Give the benchmarks to N checkpoints; 0 for all."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="Save time by running the benchmarks on only N checkpoints. 0 lifts the limit.",
+        ),
     ] = None,
     in_place: Annotated[
         bool | None,
         typer.Option(
-            "--in-place/--copy", help="Score the files where they lie, and store no weights."
+            "--in-place/--copy",
+            help="Score your files where they are, or keep a copy of their weights. A new "
+            "run copies them.",
         ),
     ] = None,
     devices: options.Devices = None,
     results: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where shards write results, and they are gathered from."),
+        typer.Option(
+            metavar="DIR",
+            help="A shared folder: jobs with --shard write their results there, and the same "
+            "command without --shard gathers them.",
+        ),
     ] = None,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Score only this share, counted from 0.")
+        str | None,
+        typer.Option(
+            metavar="I/N",
+            help="Score every Nth checkpoint, starting at number I (from 0). For a cluster's job "
+            "arrays.",
+        ),
     ] = None,
     average: Annotated[
         int | None,
         typer.Option(
             metavar="K",
             min=2,
-            help="Also score the means of the last K checkpoints, and of K around the best.",
+            help="Also score the averaged weights of the last K checkpoints, and of the K "
+            "around the recommended one.",
         ),
     ] = None,
     log_to: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="TRACKER", help="tensorboard:DIR, mlflow:RUN_ID or wandb:ENTITY/PROJECT/RUN_ID."
+            metavar="TRACKER",
+            help="Also write the scores to tensorboard:DIR, mlflow:RUN_ID or "
+            "wandb:ENTITY/PROJECT/RUN_ID.",
         ),
     ] = None,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Follow the folders while a trainer writes to them.")
+        bool,
+        typer.Option(
+            "--watch", help="Keep running, and score new checkpoints as a trainer writes them."
+        ),
     ] = False,
     idle: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=0, help="End --watch when nothing is new for so long."),
+        typer.Option(
+            metavar="SECONDS", min=0, help="End --watch after this long without a new checkpoint."
+        ),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the jobs, the disk and the time, and stop.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Only list the jobs, and estimate their time and disk space."
+        ),
     ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Evaluate every checkpoint, and say which to use.
 
-    DATA is a registered dataset or a path. Only what is new is computed, and for a run that
-    exists, omitted options keep their values.
+    Example: histopick evaluate runs/luad --run luad --benchmark crc=data/crc
+
+    DATA is a path, or the name of a dataset from `histopick dataset add`. If you run the command
+    again, only new checkpoints are scored, and the options that you omit keep their values.
     """
     from histopick.client.tracking import mirrored
     from histopick.evaluation.drafting import SuiteOptions

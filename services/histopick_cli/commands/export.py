@@ -18,13 +18,23 @@ from histopick_cli.terminal import err, plain, print_result
 
 def export(
     name: Annotated[str, typer.Argument(metavar="RUN", help="A run, or avg:RUN@FIRST..LAST.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
-    pick: AliasName = "all_round",
-    epoch: Annotated[int | None, typer.Option(min=0, help="This one, and not a pick.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
+    pick: Annotated[
+        AliasName,
+        typer.Option(help="`recommended` is histopick's choice. The others are the paper's picks."),
+    ] = "all_round",
+    epoch: Annotated[
+        int | None, typer.Option(min=0, help="Export this epoch, and not a pick.")
+    ] = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Save a pick's encoder for its library, with a model card of how it was chosen."""
+    """Save a checkpoint's encoder for timm or transformers, with a card of how it was chosen.
+
+    Example: histopick export luad --pick recommended -o encoder
+    """
     with options.connect() as client:
         done = histopick.export(name, output, pick=pick, epoch=epoch, smooth=smooth, client=client)
     what = name if done.epoch is None else f"{done.axis} {done.epoch}"
@@ -37,7 +47,11 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Free the stored weights that no pick, tie or resume needs. Scores and your own files stay."""
+    """Delete histopick's copies of the checkpoints that were not chosen.
+
+    It keeps the recommended and picked ones, their ties and the last. All scores stay, and your
+    own files are never deleted.
+    """
     with options.connect() as client:
         run = client.api.run(name)
         route = f"/runs/{run.id}/prune"
@@ -48,7 +62,12 @@ def prune(
         plan.files = _still_there(plan.files, client.api.checkpoints(run.id))
         amount = f"{counted(len(plan.epochs), 'checkpoint')} ({decimal(plan.bytes)})"
         if plan.epochs and not plan.bytes:
-            err.print(plain("They lie in place, or others share their weights: no disk is freed."))
+            err.print(
+                plain(
+                    "No disk space is freed, because histopick has no copy of these weights or "
+                    "another checkpoint shares it."
+                )
+            )
         if plan.epochs:
             err.print(plain(f"To free: {amount}: {run.axis} {truncated_list(plan.epochs, 60)}."))
             if not (yes or sys.stdin.isatty()):
@@ -61,7 +80,10 @@ def prune(
     lines = [f"Freed {amount}."]
     if plan.files:
         size = decimal(sum(Path(file).stat().st_size for file in plan.files))
-        lines += [f"No run here needs these files of yours ({size}). It is for you to delete them:"]
+        lines += [
+            f"No run here needs these files of yours ({size}). histopick never deletes them, but "
+            "you can:"
+        ]
     print_result(as_json, plan, "\n".join([*lines, *plan.files]))
 
 

@@ -27,13 +27,18 @@ from histopick_cli.terminal import TerminalReporter, print_result, print_table, 
 
 app = options.group("Test a patch classifier and its explanations on generated megapixel images.")
 
-ScenarioName = Annotated[Scenario, typer.Option(case_sensitive=False)]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR")]
+ScenarioName = Annotated[
+    Scenario, typer.Option(case_sensitive=False, help="What tells the two classes apart.")
+]
+ProfileName = Annotated[Profile, typer.Option(help="quick has small images and a small network.")]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+]
 Images = Annotated[
     Path | None,
     typer.Option(metavar="PATH", help="Your bitmaps or, for MISO-2, your images of two classes."),
 ]
-Seed = Annotated[int | None, typer.Option(help="By default, 0.")]
+Seed = Annotated[int | None, typer.Option(help="The seed of the generated images. By default, 0.")]
 MOST_WORKERS = 4  # each holds a few copies of an image
 
 
@@ -41,7 +46,7 @@ MOST_WORKERS = 4  # each holds a few copies of an image
 def generate(
     scenario: ScenarioName,
     output: Output,
-    profile: Profile = "paper",
+    profile: ProfileName = "paper",
     images: Images = None,
     group_regex: options.GroupRegex = None,
     seed: Seed = None,
@@ -64,7 +69,7 @@ def generate(
 def run(
     scenario: ScenarioName,
     output: Output,
-    profile: Profile = "paper",
+    profile: ProfileName = "paper",
     model: Annotated[
         str | None,
         typer.Option(

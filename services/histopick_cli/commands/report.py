@@ -13,13 +13,18 @@ from histopick_cli.terminal import print_result
 
 def report(
     source: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run, or a metric table.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.html")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.html", help="The file to write.")
+    ],
     charts: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also save each chart as PNG and SVG.")
     ] = None,
     overlays: Annotated[
         bool,
-        typer.Option("--overlays", help="Add the picks' overlays, which show tiles and slides."),
+        typer.Option(
+            "--overlays",
+            help="Also show pictures of tiles and slides, with what the picks predicted.",
+        ),
     ] = False,
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
@@ -31,7 +36,7 @@ def report(
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a selection and its charts as one HTML file, which works offline."""
+    """Write the recommendation and its charts as one HTML file, which works offline."""
     roles = dict(TableOptions.among(locals()))
     files = histopick.report(
         source, output, charts=charts, overlays=overlays, smooth=smooth, **roles

@@ -108,11 +108,13 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
 @app.command()
 def download(
     name: options.RunName,
-    epoch: Annotated[int, typer.Option(help="The checkpoint.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
+    epoch: Annotated[int, typer.Option(help="The checkpoint's epoch.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
     as_json: options.Json = False,
 ) -> None:
-    """Save a checkpoint's encoder as it was scored, its nuclei overlays and per-sample outcomes."""
+    """Save a checkpoint's encoder, its nuclei overlays, and its prediction for each test item."""
     with options.connect() as client:
         run = client.run(name, create=False)
         found = [c for c in client.api.checkpoints(run.id) if c.epoch == epoch and c.weights]

@@ -34,6 +34,8 @@ def select(
 ) -> None:
     """Say which checkpoint to use, of one run or of several, from the scores so far.
 
+    Example: histopick select metrics.csv
+
     A tracker is tensorboard:DIR, mlflow:RUN_ID or wandb:ENTITY/PROJECT/RUN_ID.
     """
     print_result(as_json, _selection(source, TableOptions.among(locals()), smooth), print_selection)
@@ -41,7 +43,9 @@ def select(
 
 def plot(
     source: Sources,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.pdf|svg|png")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.pdf|svg|png", help="The file to write.")
+    ],
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
     other: options.Other = None,

@@ -21,11 +21,15 @@ KEEP_ALIVE_SECONDS = 150  # longer than a proxy's, which would else reuse a clos
 
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
     only: Annotated[Service | None, typer.Option(help="Serve just this service.")] = None,
     devices: options.Devices = None,
 ) -> None:
-    """Serve the API and the dashboard, on the shared stores or on HISTOPICK_HOME with a worker."""
+    """Serve the dashboard and the REST API.
+
+    It shows this machine's runs, and scores them too. With HISTOPICK_DATABASE_URL it is a server
+    of a shared platform.
+    """
     import uvicorn
     from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
@@ -87,11 +91,14 @@ def serve(
 def worker(
     pool: Annotated[
         list[str] | None,
-        typer.Option(help="cpu, gpu or train; may be repeated. By default, all that it can."),
+        typer.Option(
+            help="The kind of jobs to take: cpu, gpu or train. May be repeated. By default, all "
+            "that this machine can run."
+        ),
     ] = None,
     idle: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=0, help="End after so long without a job."),
+        typer.Option(metavar="SECONDS", min=0, help="End after this long without a job."),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="A GPU's number, `last` or `cpu`. By default, the first GPU.")

@@ -13,7 +13,7 @@ tokens = options.group("Manage your team's tokens, with an admin token.")
 
 @tokens.command()
 def create(
-    role: Annotated[TokenRole, typer.Option()],
+    role: Annotated[TokenRole, typer.Option(help="What the token may do.")],
     name: Annotated[str, typer.Option(help="Who or what uses it.")] = "unnamed",
     as_json: options.Json = False,
 ) -> None:

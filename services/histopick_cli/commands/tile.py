@@ -23,9 +23,16 @@ def tile(
     ] = None,
     slide_mpp: options.SlideMpp = None,
     per_slide: Annotated[
-        int | None, typer.Option(metavar="N", help="At each µm/px; by default, up to 1,000.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The most tiles to take from a slide at each --mpp. By default, 1,000.",
+        ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Of the draw and of the held-out part.")] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="Decides which tiles are drawn, and which slides are held out."),
+    ] = None,
     config: suite_flags.Config = None,
     output: Annotated[
         Path | None,

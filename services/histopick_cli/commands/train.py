@@ -19,17 +19,32 @@ if TYPE_CHECKING:
 
 
 def train(
-    run: Annotated[str, typer.Option(metavar="NAME", help="Resumed if it has begun.")],
-    tiles: Annotated[
-        str, typer.Option(metavar="DATA", help="A dataset from `tile`, a folder, or tar shards.")
+    run: Annotated[
+        str, typer.Option(metavar="NAME", help="The run's name. If it has begun, training resumes.")
     ],
-    model: Annotated[ModelName | None, typer.Option(help="By default, vit_small.")] = None,
+    tiles: Annotated[
+        str,
+        typer.Option(
+            metavar="DATA",
+            help="The tiles to train on: a dataset from `histopick tile`, a folder, or tar shards.",
+        ),
+    ],
+    model: Annotated[
+        ModelName | None,
+        typer.Option(
+            help="The architecture. By default, vit_small. With --init it is that checkpoint's."
+        ),
+    ] = None,
     config: suite_flags.Config = None,
     benchmark: suite_flags.Benchmarks = None,
     held_out: suite_flags.HeldOut = None,
     rank_tiles: Annotated[
         str | None,
-        typer.Option(metavar="DATA", help="For the rank metrics; by default, the held-out part."),
+        typer.Option(
+            metavar="DATA",
+            help="Tiles for the rank metrics. By default, those of the slides that `tile` held "
+            "out.",
+        ),
     ] = None,
     branch: suite_flags.Branch = None,
     profile: suite_flags.ProfileName = None,
@@ -37,13 +52,18 @@ def train(
     group_regex: options.GroupRegex = None,
     skip_corrupt: options.SkipCorrupt = False,
     queue: Annotated[
-        bool, typer.Option("--queue", help="Leave it to a worker of the train pool.")
+        bool,
+        typer.Option(
+            "--queue", help="Queue the training for a worker, and do not train in this process."
+        ),
     ] = False,
     as_json: options.Json = False,
     init: Annotated[
         str | None,
         typer.Option(
-            metavar="CHECKPOINT", help="Continue from these weights, which become epoch 0."
+            metavar="CHECKPOINT",
+            help="Start from this ViT's weights, such as hf:facebook/dinov2-small. They "
+            "become epoch 0.",
         ),
     ] = None,
 ) -> None:

@@ -41,7 +41,15 @@ def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]
             f"it has no label column, among {columns}. Name one so. {FOR_MEASUREMENTS}"
         )
     slide_splits(index, settings, seed)
-    return [] if index.groups else ["it names no patients, so one may have slides on both sides."]
+    return (
+        []
+        if index.groups
+        else [
+            "it names no patients, so one patient's slides may be in both the training and the "
+            "test "
+            "split. Add a `patient` column."
+        ]
+    )
 
 
 _RANK, _FEW_TILES = "histopick.benchmarks.rank", {"tiles": 2_000}

@@ -53,7 +53,9 @@ def lidar(task: Task, settings: LidarSettings) -> Outcome:
         return features.reshape(-1, settings.views, features.shape[1])
 
     views = np.concatenate(task.embedded(pieces, embed))
-    no_head = "LiDAR was measured on the class token where a file has no projection head."
+    no_head = (
+        "LiDAR was measured on the class token, because the checkpoint has no projection head."
+    )
     return Outcome(
         {"lidar": metrics.lidar(views)},
         {"tiles": len(views)},

@@ -19,9 +19,10 @@ def changed_since_packing(datasets: Iterable[DatasetInfo]) -> Iterator[str]:
         if (origin := dataset.manifest.about.origin) and _has_changed(origin):
             regex = f", and --group-regex {shlex.quote(r)}" if (r := origin.group_regex) else ""
             yield (
-                f"{origin.path} has changed since it was packed as {dataset.name}, by its files' "
-                "names, sizes or times. The scores are of what it held then. To score what it "
-                f"holds now, give its path again, with all of the run's other benchmarks{regex}."
+                f"{origin.path} has changed since it was packed as {dataset.name}: its files' "
+                "names, sizes or times differ. The scores are still those of the old files. To "
+                "score the new ones, give its path again, with all of the run's other "
+                f"benchmarks{regex}."
             )
 
 

@@ -95,8 +95,9 @@ def send_epoch(
         raise InputError(f"{update.file} stores no epoch, so log_checkpoint needs one, or a step.")
     if update.step not in (None, api.put_checkpoint(logged.run, epoch, update).step):
         api.reporter.note_once(
-            "Scores of one step were filed with the weights of another in the same epoch. To keep "
-            "each step apart, start a run that is given the step and no epoch."
+            "Scores and weights were logged for the same epoch at different steps, and are now "
+            "taken as one checkpoint. To keep the steps apart, start a new run, and log only the "
+            "step and no epoch."
         )
 
 

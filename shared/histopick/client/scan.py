@@ -163,7 +163,8 @@ class CheckpointScan:
             return None
         if self.in_place and not location:
             self.api.reporter.note_once(
-                f"{file.label} has no path to be found by, so it is copied."
+                f"{file.label} is not a file of yours that could be scored in place, so it is "
+                "copied."
             )
         weights = prepare(upload=upload and not (self.in_place and location))
         if (first := next(iter(earlier), None)) and first.model != weights.model:

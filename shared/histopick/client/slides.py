@@ -135,7 +135,9 @@ def tile_for_training(
     if not filled:
         return None, list(tiled.values())
     if not held_out:
-        tiler.api.reporter.note("One slide is too few for a held-out part.")
+        tiler.api.reporter.note(
+            "One slide is too few for a held-out part, so the rank metrics use the training tiles."
+        )
 
     shards, items = [], list[Item]()
     for shard, its_items in tiler.interleaved([s for s in filled if s.name in held_out] or filled):

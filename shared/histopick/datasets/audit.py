@@ -64,8 +64,9 @@ def check_items(source: Path, items: list[Item], columns: dict[str, ColumnRole])
         pairs = {(dict(item.attributes).get(patient), item.group) for item in items}
         if len(pairs) > len({who for who, _ in pairs}):
             yield (
-                f"{source.name}: a `{patient}` lies in several groups, and so may be both trained "
-                "and tested on. To split by patient, remove the column that gives the group."
+                f"{source.name}: a `{patient}` lies in several groups, so it may be in both the "
+                "training and the test split. To split by patient, remove the column that gives "
+                "the group."
             )
     if items[0].split and items[0].group and (leak := groups_on_both_sides(index_of(items))):
         yield f"{source.name}: {leak}"

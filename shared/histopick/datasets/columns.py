@@ -16,7 +16,9 @@ PATH_KEYS = (
     *("file", "filename", "file_name", "image", "image_name", "tile"),
 )
 SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
-FIRST_ROW_COUNTS = "some files are listed twice, with other values. The first row of each counts."
+FIRST_ROW_COUNTS = (
+    "some files are listed twice, with different values. The first row of each is used."
+)
 # In the order of their claim.
 _KEYS: dict[ColumnRole, tuple[str, ...]] = {
     "label": ("label", "class", "majority_vote_label", "labels", "class_name", "cls", "target"),

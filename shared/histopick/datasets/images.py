@@ -133,12 +133,13 @@ def _in_8_bits(pixels: Array, brightest_of_all: float, warnings: list[str]) -> A
     if is_unit or bits != 16 or pixels.dtype != np.uint16:
         scale = "0 to 1" if is_unit else f"{bits} bits"
         warnings.append(
-            f"its {pixels.dtype.name} images are taken to span {scale}, by their values. "
-            "If that is wrong, save them in 8 bits."
+            f"its {pixels.dtype.name} images are taken to span {scale}, judging by their pixel "
+            "values. If that is wrong, save them in 8 bits."
         )
     if brightest(pixels) > white:
         warnings.append(
-            "some of its images are brighter than the first ones' scale, and are clipped."
+            "some of its images are brighter than the range that its first images suggested, and "
+            "are clipped."
         )
     scaled = np.nan_to_num(pixels.astype(np.float32)) * (256 / white) + (0.5 if is_unit else 0)
     return np.asarray(scaled.clip(0, 255).astype(np.uint8))

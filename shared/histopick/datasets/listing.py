@@ -218,7 +218,10 @@ def without_measured_labels(
     items = [
         i._replace(label=None, attributes=(*i.attributes, (name, i.label or ""))) for i in items
     ]
-    warning = f"{source.name}: its `{name}` is on a scale, so it has no classes. {FOR_MEASUREMENTS}"
+    warning = (
+        f"{source.name}: its `{name}` is on a scale of numbers, so it has no classes. "
+        f"{FOR_MEASUREMENTS}"
+    )
     return items, columns | {name: "unused"}, warning
 
 

@@ -57,9 +57,9 @@ def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: 
         )
     if parts > labels.max() and (count := _separate_distant_pieces(labels, pieces)):
         warnings.append(
-            "in its masks, distant nuclei share a label, and each now has its own. Check that they "
-            "are not by class. If over 255 were saved in 8 bits, some are lost: use 16 bits."
-            f"{EXAMPLE}{count} nuclei of {path.name} did."
+            "in its masks, distant nuclei share a label, so each was given its own. Check that "
+            "the masks number nuclei, and not classes. A mask of 8 bits can number only 255 "
+            f"nuclei, so save larger ones in 16 bits.{EXAMPLE}{count} nuclei of {path.name} did."
         )
     return labels
 

@@ -71,8 +71,9 @@ def partition(
             )
         if groups is None:
             warnings.append(
-                "it is split by tile, so tiles of one patient may be on both sides. "
-                "Give groups with --group-regex or in a manifest."
+                "it is split by tile, so one patient's tiles may be in both the training and the "
+                "test split, which inflates the score. Name the patients with --group-regex, or "
+                "in a manifest."
             )
     elif leak := groups_on_both_sides(index):
         warnings.append(leak)
@@ -131,7 +132,8 @@ def repeated_splits(
     if index.groups and not index.splits and distinct <= len(splits) / 2:
         splits[0].warnings.append(
             f"it has so few groups that its {len(splits)} repeats have only "
-            f"{counted(distinct, 'test split')}, so their spread leaves out the luck of the split."
+            f"{counted(distinct, 'test split')}, so the spread between repeats understates the "
+            "noise."
         )
     return splits
 

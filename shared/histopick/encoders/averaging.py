@@ -88,8 +88,8 @@ def _mean(
         weights = branch.load()
         if tensors and _likeness(tensors[largest], weights.tensors[largest]) < LEAST_LIKENESS:
             reporter.note_once(
-                f"{label} is hardly like the checkpoints before it in the average. If it is from "
-                "another initialisation, the average will be of no use."
+                f"{label} is hardly like the other checkpoints in the average. If it comes from "
+                "another initialisation, the average will be useless."
             )
         _add(tensors, outline.tensors, weights.tensors, count)
         _add(head, outline.head_tensors, weights.head_tensors, count)

@@ -132,7 +132,7 @@ def _read(path: Path, options: ReadOptions, version: int, is_private: bool) -> C
         fields = checkpoint.origin or {}
     notes = canonical.notes_on(checkpoint.branches, origin := checkpoint.origin or {})
     if (options.model or options.key) and not (is_private or canonical.AVERAGE_OF in origin):
-        notes.append("It says itself what it holds, so --model and --key are not used.")
+        notes.append("This file describes its own model, so --model and --key are not used.")
     reading = Reading.of({"notes": notes}, _architectures(checkpoint.branches))
     return replace(
         checkpoint, reading=reading, **stored_in(Container({}, fields), version)._asdict()

@@ -127,7 +127,10 @@ class ForeignFile:
 
     def _usable_head(self, places: list[str], width: int | None, notes: list[str]) -> str | None:
         if len(places) != 1:
-            notes += [f"No projection head is used: it could be {spelt(places)}."] * bool(places)
+            notes += [
+                "No projection head is used, since the file has several candidates: "
+                f"{spelt(places)}."
+            ] * bool(places)
             return None
         try:
             check_head(read_head(under(places[0], self._outlines)), width)
@@ -180,7 +183,9 @@ class ForeignFile:
             and self._named[0].config is not self.beside.library
         ):
             name = self._named[0].spec.describe()
-            found.notes.append(f"Its settings name {name}, which does not fit its tensors.")
+            found.notes.append(
+                f"The trainer's settings name {name}, which does not fit the file's tensors."
+            )
         found.notes = [*dict.fromkeys([*found.notes, *self.beside.notes])]
         return found
 

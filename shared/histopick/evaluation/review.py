@@ -53,8 +53,9 @@ def review(
             group = next((c for c, role in manifest.about.columns.items() if role == "group"), "")
             if "slides" in method.kinds and key(group) in SLIDE_KEYS:
                 found.append(
-                    f"it is grouped by `{group}`, so a patient with several slides may be on both "
-                    "sides, which inflates the score. Add a `patient` column."
+                    f"it is grouped by `{group}`, so a patient with several slides may be in both "
+                    "the training and the test split, which inflates the score. Add a `patient` "
+                    "column."
                 )
             if getattr(section, "unseen_sites", None) and index.splits:
                 found.append("it is split by site, so its own split is not used.")
@@ -80,9 +81,9 @@ def review(
     warnings += [f"{listed(dict.fromkeys(names), 10)}: {what}" for what, names in findings.items()]
     if with_rank_tiles:
         warnings.append(
-            f"The rank tiles are also those of the {_benchmarks(with_rank_tiles)}. The method "
-            "expects "
-            "unlabelled tiles that were held out of pre-training."
+            f"The rank tiles are also those of the {_benchmarks(with_rank_tiles)}. The paper "
+            "measures rank metrics on separate tiles, which were left out of pre-training. Give "
+            "such tiles with --tiles."
         )
     return warnings
 

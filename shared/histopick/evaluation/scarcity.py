@@ -49,11 +49,14 @@ def shortages(method: Method, kind: DatasetKind, index: Index) -> Iterator[str]:
             site for site, own in _members(index.sites, index.labels) if site and len(own) < 2
         ]:
             yield (
-                f"there is only one class at {truncated_list(plain)}, where a head can so learn "
-                "the site in place of the class. Each site needs 2 classes."
+                f"there is only one class at {truncated_list(plain)}, so a classifier can score "
+                "by recognising the site. Each site needs 2 classes."
             )
         if index.sites.count(""):
-            yield f"{counted(index.sites.count(''), 'item')} with no site count in no site's score."
+            yield (
+                f"{counted(index.sites.count(''), 'item')} with no site are left out of the "
+                "scores by site."
+            )
 
 
 def _members(keys: list[str], values: list[str]) -> list[tuple[str, set[str]]]:

@@ -121,7 +121,8 @@ class Task:
         outcome.variant = " ".join([self.model.name, outcome.variant]).strip()
         if self.model.name in {"student", "teacher"} - {protocol.branch} and not protocol.key:
             outcome.warnings.append(
-                f"The {self.model.name} was evaluated where a file has no {protocol.branch}."
+                f"The {self.model.name} was evaluated, because the checkpoint has no "
+                f"{protocol.branch}."
             )
         return outcome
 

@@ -154,7 +154,10 @@ class Experiment:
                 "For dark shapes, set mask_bounds = [-1, 0.5]."
             )
         if self.settings.scenario == "MISO-2" and not all(s.subject for s in self.sources):
-            warnings.append("No subjects were given, so one may have images on both sides.")
+            warnings.append(
+                "No subjects were given, so one subject's images may be in both the training and "
+                "the test split."
+            )
         return warnings
 
 

@@ -139,7 +139,8 @@ def check(index: Index, settings: RegressionSettings, seed: int) -> list[str]:
         and _is_a_number(index.labels[0])
     ):
         warnings.append(
-            "its label has so few values that it is no target. To use it, list `label` there."
+            "its label has so few values that it is no target. To predict it anyway, list "
+            "`label` in `targets`."
         )
     if mixed:
         warnings.append(f"not every cell of {_some(mixed)} is a number, so that is no target.")

@@ -86,9 +86,9 @@ def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
     outcome.details = {"tiles": len(items), "chance": chance}
     if k > settings.k:
         outcome.warnings.append(
-            "Some robustness indices took more neighbours, since none differed in only its class "
-            "or "
-            "only its site. To treat all checkpoints alike, raise `k` under [robustness]."
+            "Some robustness indices took more neighbours than `k`, because no neighbour "
+            "differed in only its class or only its site. To treat all checkpoints alike, raise "
+            "`k` under [robustness]."
         )
     totals = {kind: outcome.samples[kind].sum() for kind in KINDS}
     shares = [
@@ -96,7 +96,8 @@ def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
         for kind, n in totals.items()
     ]
     caption = (
-        f"The index is the first over the sum of the first two. Chance gives about {chance:.2f}."
+        "The index is the first bar divided by the sum of the first two. Chance gives about "
+        f"{chance:.2f}."
     )
     outcome.charts = [
         Chart(kind="bars", title="Neighbours", caption=caption, x="", y="Share", points=shares)

@@ -156,7 +156,9 @@ def check(index: Index, settings: SurvivalSettings, seed: int) -> list[str]:
             f"{TESTED_EVENTS}."
         )
     if index.sites and any(len({index.sites[item] for item in own}) > 1 for own in patients.items):
-        warnings.append("some patients are at several sites, and count at that of their first row.")
+        warnings.append(
+            "some patients are at several sites. Each is counted at the site of their first row."
+        )
     if index.groups:
         warnings += dict.fromkeys(warning for parts in splits for warning in parts.warnings)
     if patients.left_out:
@@ -164,7 +166,7 @@ def check(index: Index, settings: SurvivalSettings, seed: int) -> list[str]:
             f"{patients.left_out:,} of its patients have no time or no event, and are left out."
         )
     if not index.groups:
-        warnings.append("it names no patients, so each row counts as one.")
+        warnings.append("it names no patients, so each row counts as one patient.")
     return warnings
 
 

@@ -68,8 +68,8 @@ def small_sample_warning(n: int, d: int) -> str | None:
     if n >= 10 * d:
         return None
     return (
-        f"α-ReQ is biased upwards on {n:,} embeddings of {d:,} dimensions; "
-        f"it wants {10 * d:,} or more."
+        f"α-ReQ is biased upwards on {n:,} embeddings of {d:,} dimensions. Give it {10 * d:,} "
+        "tiles or more."
     )
 
 

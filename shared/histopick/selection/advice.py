@@ -25,7 +25,10 @@ _KINDS: dict[Role, str] = {
 def advise(posterior: Posterior | None) -> Advice:
     if posterior is None or len(posterior.rows) < LEAST_CHECKPOINTS:
         scored = len(posterior.rows) if posterior else 0
-        reason = f"it takes {LEAST_CHECKPOINTS} fully scored checkpoints, and the run has {scored}"
+        reason = (
+            f"it takes {LEAST_CHECKPOINTS} fully scored checkpoints to tell, and the run has "
+            f"{scored}"
+        )
         return Advice(stop=False, reason=reason)
     improving = [
         kind

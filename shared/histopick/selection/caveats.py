@@ -26,8 +26,8 @@ def of_columns(table: MetricTable) -> Iterator[str]:
     errors = [c.name for c in table.voting("other") if c.direction == "lower"]
     if guessed := [name for name in errors if name not in table.stated.roles]:
         yield (
-            f"By its name, {truncated_list(guessed)} votes as a task's error. If it is a loss, "
-            "--ignore it."
+            f"By its name, {truncated_list(guessed)} is a benchmark's error, so it votes and "
+            "lower is better. If it is a training loss, --ignore it."
         )
     by_dataset = defaultdict(list)
     for column in table.benchmarks():

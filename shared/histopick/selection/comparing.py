@@ -37,8 +37,8 @@ class Headings:
     def warnings(self) -> Iterator[str]:
         if reported := [_name(column) for column in self.scores() if not column.protocol]:
             yield (
-                f"{truncated_list(reported)}: not measured by histopick, so perhaps not alike in "
-                "every run."
+                f"{truncated_list(reported)}: not measured by histopick, so it may not have been "
+                "measured alike in every run."
             )
         for kinds in self.kinds.values():
             columns = [c for c in kinds.values() if _is_a_score(c)]

@@ -17,14 +17,20 @@ MOST_ROWS = 5000
 REPEATS, AT_ONCE = 200, 10  # more at once would only take memory, on a long table
 NOISE_ALONE = 1.25  # a column that varies by no more than this many times its noise says nothing
 
-OPTIMISM = "Measured scores at a pick are optimistic, since they chose it."
+OPTIMISM = "A picked checkpoint's measured scores are optimistic, because it was picked for them."
 
 
 def limits_of(inputs: PickInputs) -> Iterator[str]:
     if not can_judge(inputs):
-        yield f"The picks' confidence takes {LEAST_POINTS} to {MOST_ROWS:,} scored checkpoints."
+        yield (
+            f"How sure the paper's picks are is not shown. That takes {LEAST_POINTS} to "
+            f"{MOST_ROWS:,} scored checkpoints."
+        )
     elif not inputs.has_curves:
-        yield "The picks' confidence takes the rank metrics as exact."
+        yield (
+            "With so few checkpoints, the noise of the rank metrics is unknown, so the picks' "
+            "confidence takes the rank metrics as exact."
+        )
 
 
 def can_judge(inputs: PickInputs) -> bool:
@@ -67,8 +73,9 @@ def fragility(inputs: PickInputs, place: int, *, smooth: bool) -> Iterator[str]:
         scores = column.values[inputs.rows]
         if 0 < scores.std(ddof=1) <= NOISE_ALONE * inputs.curves[column].noise:
             yield (
-                f"{column.name} spans {np.ptp(scores):.2g}, no more than its noise would, and the "
-                "paper's scaling stretches that into a full vote."
+                f"{column.name} spans {np.ptp(scores):.2g}, no more than its noise would. The "
+                "paper's rule scales every benchmark to one range, so this noise gets a full "
+                "vote in its picks."
             )
 
 

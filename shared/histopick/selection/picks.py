@@ -55,7 +55,10 @@ def shortcomings(table: MetricTable, every: list[PickInputs], *, smooth: bool) -
         if count == 1 < len(table.epochs):
             yield f"The {name} pick had no rival: every other checkpoint was left out."
         if count and smooth and not inputs.has_curves:
-            yield f"The {name} pick is plain: smoothing takes {LEAST_POINTS} checkpoints."
+            yield (
+                f"The {name} pick is plain, and not smoothed: smoothing takes {LEAST_POINTS} "
+                "checkpoints."
+            )
 
 
 def exclusions(table: MetricTable, every: list[PickInputs]) -> list[Exclusion]:

@@ -102,13 +102,13 @@ class Posterior:
         if left_out := [c.name for c in table.benchmarks() if c not in self.benchmarks]:
             yield (
                 f"The recommendation leaves out {truncated_list(left_out)}: too few checkpoints, "
-                "or only "
-                "early ones, have that score beside the others."
+                "or only early ones, have that score together with the other benchmarks'."
             )
         if later := table.epochs[self.rows[-1] + 1 :]:
             yield (
-                f"The recommendation takes {table.axis} {self.epochs[-1]} for the last, since "
-                f"a benchmark's score is lacking at {table.axis} {truncated_list(later)}."
+                f"The recommendation takes {table.axis} {self.epochs[-1]} for the last "
+                f"checkpoint, since a benchmark's score is missing at {table.axis} "
+                f"{truncated_list(later)}."
             )
         if self.spikes:
             yield (
@@ -119,18 +119,21 @@ class Posterior:
         errors = [c for c in self.benchmarks if c.direction == "lower"]
         if self.units.min() >= 1 and (tiny := [c.name for c in errors if _typical(c) < TINY_ERROR]):
             yield (
-                "Gains count as they are, so the small values of "
+                "The benchmarks' gains are averaged without scaling, so the small values of "
                 f"{truncated_list(tiny)} have little say."
             )
         if np.ptp(self.units):
             pairs = zip(self.benchmarks, self.units, strict=True)
             scaled = (f"{column.name} by {unit:.3g}" for column, unit in pairs if unit != 1)
             yield (
-                "Scores are in unlike units, so the mean gain divides "
+                "The scores are in different units. Before they are averaged, histopick divides "
                 f"{truncated_list(scaled, 10)}."
             )
         if len(self.candidates) < len(self.rows):
-            yield f"The recommendation is among {MOST_CANDIDATES} checkpoints, evenly spread."
+            yield (
+                f"The run is so long that the recommendation is among {MOST_CANDIDATES} "
+                "checkpoints, evenly spread."
+            )
 
 
 def posterior_of(curves: Curves) -> Posterior | None:

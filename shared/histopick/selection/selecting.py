@@ -120,5 +120,5 @@ def _noise_notes(posterior: Posterior) -> Iterator[str]:
     if bare and 1 < len(posterior.rows) < LEAST_POINTS:
         yield (
             f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "
-            "assumed. A column NAME_stderr would state it."
+            "assumed. If you know its standard error, add a column NAME_stderr."
         )

@@ -95,8 +95,8 @@ class Verdict:
         if assumed := dict.fromkeys(score.column.name for score in every if score.is_assumed):
             yield (
                 f"So few checkpoints say little about the noise of {listed(assumed)}, so it is "
-                f"assumed to be {ASSUMED_ERROR:.0%} of the score or more. A column NAME_stderr, or "
-                "rows for several seeds, would state it."
+                f"assumed to be {ASSUMED_ERROR:.0%} of the score or more. To measure it, add a "
+                "column NAME_stderr, or rows for several seeds."
             )
 
     def _warnings(self, of_the_best: list[str]) -> Iterator[str]:

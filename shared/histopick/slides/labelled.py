@@ -213,7 +213,9 @@ def _outlined(source: Path) -> SlideSet | None:
     spelt = spellings(region.label for found, _ in read.values() for region in found.regions)
     notes = [f"{paired[name]}: {n} regions have no class." for name, (_, n) in read.items() if n]
     if bare := [name for name in slides if name not in paired]:
-        notes.append(f"{truncated_list(bare, 10)}: with no outlines, these are not used.")
+        notes.append(
+            f"{truncated_list(bare, 10)}: these slides have no outlines, and are not used."
+        )
     for found, _ in read.values():
         for region in found.regions:
             region.label = spelt[region.label]

@@ -71,8 +71,9 @@ def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[
     else:
         index, numbers = axis or "epoch", list(range(1, len(files) + 1))
         note = (
-            f"The files' names do not number them all, so each {index} is only a place in the "
-            f"list, and {files[-1]} is taken for the last. To be sure, add a column of {index}s."
+            f"Not every file's name has a number, so each {index} is only a place in the list, "
+            f"and {files[-1]} is taken for the last. To be sure of the order, add a column of "
+            f"{index}s."
         )
     number_of = dict(zip(files, map(str, numbers), strict=True))
     rows = [

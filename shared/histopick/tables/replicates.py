@@ -92,6 +92,7 @@ def _usable(tables: Mapping[str, MetricTable], kind: str) -> tuple[list[str], li
     ]
     if summaries := [label for label in tables if label not in labels]:
         warnings.append(
-            f"The rows of {truncated_list(summaries)} are no {kind}s, and are left out."
+            f"The rows of {truncated_list(summaries)} do not stand for single {kind}s, and are "
+            "left out."
         )
     return [label for label in labels if label not in short], warnings

@@ -99,7 +99,7 @@ def _export_average(client: Client, source: str, output: Path) -> Exported:
         client.api.reporter.note(warning)
     facts = [
         f"This is the mean of the {branch.name}'s weights in {count} checkpoints.",
-        "Their scores are not its own: `histopick compare` measures those.",
+        "The average's scores may differ from theirs. `histopick compare` measures them.",
     ]
     card = f"# {markdown(file.label)}\n\n{' '.join(facts)}\n" + "".join(
         f"\n- {markdown(w)}\n" for w in warnings

@@ -36,8 +36,9 @@ class Gathering:
         if unlike:
             self.api.reporter.note(
                 f"{self.folder} also has {counted(unlike, 'result')} for these checkpoints under "
-                "other settings, which are not used. If the shards were to compute them for this "
-                "command, give all the same data, options and kind of device, and a new run's name."
+                "other settings, which are not used. If the shards were meant for this command, "
+                "give every command the same data, options and kind of device, and use a new "
+                "run's name."
             )
 
     def _take(self, files: ResultFiles, weights: str, protocol: str) -> bool:

@@ -65,7 +65,10 @@ def prepare(
     for description in draft.descriptions():
         api.reporter.note_once(description)
     for dropped in sorted({*current.tasks()} - {*draft.suite.tasks()}) if current else ():
-        api.reporter.note(f"{dropped} leaves the suite. Its scores return if you add it again.")
+        api.reporter.note(
+            f"{dropped} leaves the suite, because it is not in the new list. Its scores return if "
+            "you add it again."
+        )
     for warning in (changes := draft.changes()):
         api.reporter.note_once(warning)
     if in_place is None and existing:

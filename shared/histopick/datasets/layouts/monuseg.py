@@ -29,7 +29,10 @@ def read(source: Path) -> Listing | None:
         ):
             return None
         parts = {top: None}
-        notes.append(f"{top} is one half of MoNuSeg. Give the folder with both for its own split.")
+        notes.append(
+            f"{top} is one half of MoNuSeg. To use the official split, give the folder that holds "
+            "both halves."
+        )
     elif len(set(parts.values())) < 2:
         raise InputError(f"{top} needs both MoNuSeg's training folder and its test folder.")
     items: list[Item] = []

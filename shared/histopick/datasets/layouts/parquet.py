@@ -36,7 +36,10 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
         {Path(n).parent for n in files}
     ):
         folders = truncated_list(dict.fromkeys(Path(name).parent for name in files))
-        notes.append(f"{root}: {folders} are read as one dataset. If they are variants, give one.")
+        notes.append(
+            f"{root}: {folders} are read as one dataset. If they are variants of the same data, "
+            "give only one."
+        )
     first = schemas[next(iter(files))]
     image = str(_image_column(first))
     columns = Columns.among(_plain_columns(first) if labelled else [], {"image": image})

@@ -42,7 +42,9 @@ def read(contents: Contents) -> Listing | None:
             for row, (x, y) in enumerate(dict.fromkeys(found.corners)):
                 yield Item(name, group=name, row=row, part=f"{side}/{x}_{y}")
         if bare:
-            notes.append(f"{truncated_list(bare, 10)}: with no coordinates, these are not used.")
+            notes.append(
+                f"{truncated_list(bare, 10)}: these slides have no coordinates, and are not used."
+            )
 
     notes = [f"{root.name}: its tiles are cut from its slides, where their .h5 files say."]
     reader = partial(Spooled, partial(_tiles, root))
