@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints promises test lint format bench gpu-check soak
+.PHONY: install servers demo run stack up constraints promises test lint format bench gpu-check soak study
 
 install: $(INSTALLED)
 
@@ -112,6 +112,10 @@ bench-%: $(INSTALLED)
 # Needs an NVIDIA GPU, and nothing from the network.
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m perf.gpu_check gpu-check.json
+
+# Hours on a CPU, and it resumes if it is stopped. It needs HISTOPICK_TEST_DATA.
+study: $(INSTALLED)
+	$(BIN)/python -m perf.study
 
 # An hour, so it is no part of `make bench`.
 MINUTES ?= 60

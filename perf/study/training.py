@@ -3,13 +3,16 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pandas
 
 from perf.timing import KATHER, real_data
 
-RUN, START = "study", "hf:facebook/dinov2-small"
+START = "hf:facebook/dinov2-small"
+RUN = "study"
+EVERY_SCORE = "study-all"  # the same checkpoints; `RUN` has its held-out tasks only at its picks
 CONFIG = Path(__file__).with_name("study.toml")
 TEST_SLIDES = {"05", "07", "08"}
 AVERAGED = 3
@@ -50,3 +53,10 @@ def train(training: Path, test: Path) -> None:
         *(f"--held-out={name}={table}" for name, table in held_out.items()),
     )
     histopick("evaluate", f"{RUN}@final", "--run", RUN, "--average", AVERAGED)
+
+    settings = tomllib.loads(CONFIG.read_text())["train"]
+    epochs = range(0, settings["epochs"] + 1, settings["save_every"])
+    histopick(
+        *("evaluate", *(f"{RUN}@{epoch}" for epoch in epochs), "--run", EVERY_SCORE),
+        *(f"--benchmark={name}={table}" for name, table in held_out.items()),
+    )

@@ -11,18 +11,32 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import timm
 import torch
+import typer
 from torch import nn
 
 import histopick
 from histopick.evaluation.config import resolve, settings_model
 from histopick.schemas import miso, settings, training
+from histopick_cli.main import app
 from tests import miniatures as small
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Models that would be downloaded, or take long.
-STAND_INS = {"hf:paige-ai/Virchow2": "reference.pth", "random:vit_small": "random:vit_tiny"}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# A page may use the tutorial's run, and the manual's others. The last one prunes that run.
+FIRST, LAST = ["README.md", "tutorial.md", "training-loop.md", "datasets.md"], ["export.md"]
+NEED_SERVERS = ["operations.md", "platform.md"]
+# For what would be downloaded, take long, or need a GPU.
+STAND_INS = {
+    "hf:paige-ai/Virchow2": "reference.pth",
+    "hf:facebook/dinov2-small": "reference.pth",
+    "random:vit_small": "random:vit_tiny",
+    "timm:resnet18": "timm:test_resnet",
+    "all": "cpu",
+}
+JEPA_KEYS = ["encoder", "target_encoder"]
+UNATTENDED = {"--watch": ["--idle", "0"], "prune": ["--yes"]}
 SMALL = small.SMALL_SAMPLES | {
     "nuclei": {"decoder": "light", "light": {"steps": 2, "width": 4, "zoom": 1}},
     "slide": {"splits": 1, "epochs": 1, "weight_decays": [0.1]},
@@ -30,8 +44,14 @@ SMALL = small.SMALL_SAMPLES | {
 }
 
 
+def fenced(page):
+    """Each block's language, title and text. A title is a file's name, or says `output`."""
+    fence = r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```'
+    return re.findall(fence, (ROOT / page).read_text(), re.S | re.M)
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+    return [text for own, _, text in fenced(page) if own == language]
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +60,22 @@ def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     small.write_dino_run(folder / "runs/luad", [1, 2])
     torch.save(small.dino_checkpoint(96), folder / "reference.pth")
-    for seed, name in enumerate(["held-out", "NCT-CRC-HE-100K"]):
+    for seed, name in enumerate(["unlabelled", "crc", "lung"]):
         small.write_class_folders(folder / "data" / name, seed=seed)
+    tiles = sorted(path.relative_to(folder / "data") for path in folder.glob("data/lung/*/*"))
+    rows = (f"{tile},{tile.parent.name},p{n % 10}\n" for n, tile in enumerate(tiles))
+    (folder / "data/lung.csv").write_text("path,label,patient\n" + "".join(rows))
+    for seed, name in enumerate(["1e-3", "3e-4"], start=10):
+        small.write_dino_run(folder / "sweep" / name, [1], seed=seed)
+    exec(blocks("docs/how-to/own-model.md", "python")[0], own := {})
+    for name, state in {
+        "jepa": {key: small.timm_vit(n).state_dict() for n, key in enumerate(JEPA_KEYS)},
+        "resnet": timm.create_model("test_resnet", num_classes=0).state_dict(),
+        "mine": own["build"]().state_dict(),
+    }.items():
+        (folder / "runs" / name).mkdir()
+        torch.save(state, folder / "runs" / name / "epoch1.pth")
+    shutil.copytree(ROOT / "examples/study", folder / "examples/study")
     for n in range(6):
         small.write_tile(
             folder / f"Kather_texture_2016_image_tiles_5000/{n % 2}/HE-{n}.tif", seed=n
@@ -57,7 +91,11 @@ def lab(tmp_path_factory):
     (folder / "data/egfr.csv").write_text(
         "slide,label\n" + "\n".join(f"{n},{'ab'[n % 2]}" for n in range(8))
     )
-    (folder / "my-own-metrics.csv").write_text(blocks("docs/tables.md", "csv")[0])
+    shapeless = {name: value for name, value in small.TINY_TRAINING.items() if name != "model"}
+    crops = {"global_size": 32, "local_count": 0}
+    small.write_toml(
+        folder / "continued.toml", train=shapeless | {"epochs": 2, "crops": crops}, **SMALL
+    )
     small.write_toml(
         folder / "small.toml",
         train=small.TINY_TRAINING | {"epochs": 2},
@@ -67,39 +105,56 @@ def lab(tmp_path_factory):
     return folder
 
 
-def test_the_commands(cli, lab, monkeypatch):
-    monkeypatch.chdir(lab)
-    pages = [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("datasets", "held-out", "training", "miso", "dashboard")),
-    ]
-    ran = set()
-    for line in (
-        line
-        for page in pages
-        for block in blocks(page, "sh")
-        for line in block.replace("\\\n", "").splitlines()
-    ):
-        program, *words = [STAND_INS.get(word, word) for word in shlex.split(line, comments=True)]
-        if program == "histopick":
-            cli(*words, *["--config", "small.toml"] * (words[0] in ("evaluate", "train", "miso")))
-            ran.add(words[0])
-    assert ran == {"evaluate", "select", "dataset", "compare", "tile", "train", "miso", "report"}
+def run_commands(cli, block):
+    """Gives the last one's output."""
+    output = None
+    for line in block.replace("\\\n", "").splitlines():
+        if line.startswith("histopick "):
+            words = [STAND_INS.get(word, word) for word in shlex.split(line, comments=True)[1:]]
+            words += [flag for word in words for flag in UNATTENDED.get(word, ())]
+            if words[0] in ("evaluate", "train", "miso") and "--config" not in words:
+                words += ["--config", "continued.toml" if "--init" in words else "small.toml"]
+            output = cli(*words).out
+    return output
 
 
-def test_the_python(client, lab, monkeypatch):
+def test_every_page_works_as_it_is_printed(cli, client, lab, monkeypatch):
     monkeypatch.chdir(lab)
     monkeypatch.setattr(histopick, "Client", lambda: client, raising=False)
     monkeypatch.setitem(settings.PROFILES, "paper", small.SMALL_SAMPLES)
     monkeypatch.setattr(histopick.miso, "run", partial(histopick.miso.run, config=small.TINY_MISO))
     model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4, 2))
-    names = {"model": model, "table": {"epoch": [1], "rankme": [1], "crc_f1": [0.9]}}
-    names |= {"torch": torch, "backbone": small.timm_vit(), "epochs": 1, "train_one_epoch": float}
-    for page in sorted(PAGES, key=lambda page: page.name != "api.md"):  # it makes the export
-        for block in blocks(page, "python"):
-            exec(block.replace("luad-vits", "from-python"), names)
-    assert names["run"].metrics()["epoch"] == [1]
-    assert "silhouette" in names["scores"]
+    readers_own = {"model": model, "table": {"epoch": [1], "rankme": [1], "crc_f1": [0.9]}}
+    readers_own |= {"backbone": small.timm_vit(), "epochs": 2, "train_one_epoch": float}
+    by_name = {page.name: page for page in PAGES}
+    ran = set()
+    for name in [*FIRST, *(n for n in by_name if n not in FIRST + LAST + NEED_SERVERS), *LAST]:
+        names, output = dict(readers_own), None
+        if by_name[name].parent.name == "docs" and name != "tutorial.md":  # the reference is brief
+            names |= {"histopick": histopick, "run": client.run("luad-loop")}
+        for language, title, text in fenced(by_name[name]):
+            if title == "output":
+                assert " ".join(text.split()) in " ".join(output.split()), name
+            elif title:
+                Path(title).write_text(text)
+            elif language == "python":
+                exec(text, names)
+            elif language == "sh":
+                output = run_commands(cli, text)
+                ran |= set(re.findall(r"^histopick (\w+)", text, re.M))
+    assert ran >= {"evaluate", "select", "export", "compare", "tile", "train", "miso", "prune"}
+    assert None not in client.run("luad-loop").metrics()["crc_f1"]
+    assert client.run("luad-cluster").metrics() == client.run("luad-large").metrics()
+    assert (lab / "winner/model.safetensors").exists()
+
+
+def test_every_flag_has_help():
+    def without_help(command):
+        flags = [p for p in command.params if p.param_type_name == "option" and not p.help]
+        below = getattr(command, "commands", {}).values()
+        return [(command.name, p.name) for p in flags] + [f for c in below for f in without_help(c)]
+
+    assert without_help(typer.main.get_command(app)) == []
 
 
 def test_the_printed_settings_are_the_defaults():

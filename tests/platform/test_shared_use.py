@@ -39,7 +39,7 @@ def test_two_workers_give_the_embedded_scores(platform, cli, tiles, checkpoints,
 def test_the_curl_walk_through_of_the_docs(platform, cli, tiles, checkpoints):
     cli("dataset", "add", "crc", tiles)
     platform.start_worker()
-    script = re.search(r"## With curl.*?```sh\n(.*?)```", (DOCS / "api.md").read_text(), re.S)[1]
+    script = re.search(r"## REST.*?```sh\n(.*?)```", (DOCS / "api.md").read_text(), re.S)[1]
     variables = os.environ | {"HISTOPICK_URL": platform.url, "HISTOPICK_TOKEN": platform.token}
     output = subprocess.check_output(
         ["bash", "-ec", script], env=variables, cwd=checkpoints, timeout=200

@@ -76,7 +76,9 @@ def run(
             help="vgg_att (the default), vgg19, or a checkpoint to use as a frozen encoder."
         ),
     ] = None,
-    branch: BranchName = "student",
+    branch: Annotated[
+        BranchName, typer.Option(help="Which encoder of a --model checkpoint.")
+    ] = "student",
     images: Images = None,
     group_regex: options.GroupRegex = None,
     seed: Seed = None,

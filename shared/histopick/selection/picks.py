@@ -46,7 +46,7 @@ def shortcomings(table: MetricTable, every: list[PickInputs], *, smooth: bool) -
             if table.voting("rank")
             else "a rank metric (RankMe, LiDAR or α-ReQ), and there is no rank metric here"
         )
-        yield f"The paper's picks are null: they need {need}."
+        yield f"The paper's picks are not made: they need {need}."
     for inputs in every:
         name, count = inputs.name, len(inputs.rows)
         if not count:
