@@ -1,4 +1,4 @@
-"""Writes a home for later releases to open: scores, packed tiles and an unfinished training."""
+"""Writes a home for later releases to open, with something in every stored format."""
 
 import json
 import sys
@@ -9,15 +9,20 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
 
 import histopick
+from histopick.client import Client
 from histopick.client.datasets import training_tiles
 from histopick.dino.learner import Learner
 from histopick.encoders.architecture import PRESETS
+from histopick.evaluation.drafting import SuiteOptions
 from histopick.schemas.training import TrainingRequest
-from histopick_cli.direct_training import train_here
+from histopick.workflows.continuing import continuing
+from histopick_cli.direct_training import begin_with, train_here
 from perf.timing import scratch_home
 from tests.miniatures import TINY_TRAINING, save_image
+from tests.models import miniature, save_with_config
 
 FOLDER = Path(__file__).parents[1] / "tests/promises"
 # Narrower than any real model, to keep the repository small.
@@ -25,6 +30,8 @@ narrow_model = mock.patch.dict(PRESETS, {"vit_tiny": (8, 1, 1)})
 COLOURS = {"red": (200, 40, 40), "blue": (40, 40, 200)}
 # OpenCV rounds colour changes differently with AVX-512, and any CPU must resume to the same loss.
 TRAINING = TINY_TRAINING | {"crops": TINY_TRAINING["crops"] | {"jitter": 0, "greyscale": 0}}
+IMAGE = torch.linspace(-1, 1, 3 * 224 * 224).reshape(1, 3, 224, 224)
+SITES = {"linear": "sites.csv", "few:few_shot": "sites.csv"}
 
 
 class _StoppedError(Exception):
@@ -63,7 +70,39 @@ def write_home(folder: Path) -> dict[str, object]:
         run.wait()
         client.api.start_training((whole := client.run("finished")).id, request)
         train_here(client.api, whole.name)
-        return {"metrics": run.metrics(), "selection": run.select().model_dump(mode="json")}
+        expected = {"metrics": run.metrics(), "selection": run.select().model_dump(mode="json")}
+        return expected | _continued(client, tiles.name) | _other_model(client, folder)
+
+
+def _continued(client: Client, tiles: str) -> dict[str, object]:
+    """One run that has only its epoch 0, and the same trained to its end."""
+    table = {k: v for k, v in TRAINING.items() if k != "model"} | {"init": "finished@final"}
+    settings, weights = continuing(client, table, None, SuiteOptions())
+    request = TrainingRequest(tiles=tiles, settings=settings, queue=False)
+    for run in map(client.run, ("begun", "continued")):
+        begin_with(client.api, run.id, client.api.start_training(run.id, request), weights)
+    train_here(client.api, "continued")
+    return {"continued_loss": client.run("continued").metrics()["loss"]}
+
+
+def _other_model(client: Client, folder: Path) -> dict[str, object]:
+    """A convolutional one on tiles with sites, scored by a shard, and as a copy and in place."""
+    rows = (
+        f"tiles/{label}/{n}.png,{label},{'ab'[n % 2]}\n" for label in COLOURS for n in range(10)
+    )
+    (folder / "sites.csv").write_text("path,label,site\n" + "".join(rows))
+    for seed, name in enumerate(("copied", "in-place")):
+        save_with_config(miniature("convnext", seed, dims=[4] * 4), folder / name)
+    benchmarks = {name: folder / table for name, table in SITES.items()}
+    results = folder / "results"
+    histopick.evaluate(folder / "copied", benchmarks=benchmarks, results=results, shard="0/1")
+    tables = {
+        name: histopick.evaluate(
+            folder / name, name, None, benchmarks, in_place=name == "in-place", client=client
+        ).table
+        for name in ("copied", "in-place")
+    }
+    return {"others": tables, "features": histopick.encoders.load("copied@0")(IMAGE).tolist()}
 
 
 if __name__ == "__main__":
@@ -71,5 +110,6 @@ if __name__ == "__main__":
         sys.exit(f"{archive} stays as it is. Raise the version first.")
     with scratch_home() as folder, tarfile.open(archive, "w:xz") as packed:
         (folder / "expected.json").write_text(json.dumps(write_home(folder)))
-        for name in ("expected.json", "home/histopick.db", "home/blobs"):
+        inputs = ("tiles", "sites.csv", "copied", "results")
+        for name in ("expected.json", "home/histopick.db", "home/blobs", *inputs):
             packed.add(folder / name, name)

@@ -97,7 +97,9 @@ def test_averages_are_scored_beside_the_recommendation_and_exported(cli, tiles, 
     assert measured["crc_f1"] == pytest.approx(around["scores"]["crc_f1"])
 
     cli("export", f"avg:{run}@2..9", "-o", tmp_path / "out")
-    exported = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True)
+    exported = timm.create_model(
+        f"local-dir:{tmp_path / 'out'}", checkpoint_path=str(tmp_path / "out/model.safetensors")
+    )
     torch.testing.assert_close(exported.norm.bias, state["teacher"]["backbone.norm.bias"] - 1.5)
     assert "teacher's weights in 4 checkpoints" in (tmp_path / "out/README.md").read_text()
     assert (

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import venv
 from contextlib import ExitStack
 from functools import cache
 
@@ -9,16 +8,7 @@ import pytest
 
 from tests.deployment.definitions import ROOT, from_compose, from_overlay, program
 from tests.deployment.host import FIRST_TOKEN, SERVICES, hosting
-
-
-def installed(package, libraries, folder):
-    """The `bin` of a new environment that borrows another's libraries, and so never changes it."""
-    venv.create(folder, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    subprocess.run([*pip, "install", "--no-deps", package], check=True, capture_output=True)
-    [own], [borrowed] = (root.glob("lib/*/site-packages") for root in (folder, libraries))
-    (own / "libraries.pth").write_text(str(borrowed))
-    return folder / "bin"
+from tests.deployment.installing import installed
 
 
 @pytest.fixture(scope="session")

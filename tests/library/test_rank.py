@@ -98,7 +98,7 @@ def test_tensors():
 
 
 def test_alpha_req_warns_of_a_small_sample():
-    with pytest.warns(UserWarning, match="wants 80 or more"):
+    with pytest.warns(UserWarning, match="80 tiles or more"):
         alpha_req(np.random.default_rng(0).normal(size=(79, 8)))
 
 

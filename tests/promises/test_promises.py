@@ -14,7 +14,7 @@ from histopick_cli.direct_training import train_here
 from histopick_store.backup.restoring import restore
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from tools.stored_home import COLOURS, FOLDER, narrow_model
+from tools.stored_home import COLOURS, FOLDER, IMAGE, SITES, narrow_model
 from tools.surface import promised, surface
 
 
@@ -38,9 +38,17 @@ def test_a_newer_servers_fields_are_passed_over(home, monkeypatch):
         assert client.api.run_info(run.id).suite.profile == "quick"
 
 
-@pytest.fixture(params=sorted(FOLDER.glob("home-*.tar.xz")), ids=lambda path: path.name)
+RELEASES = sorted(path.name[5:-7] for path in FOLDER.glob("home-*.tar.xz"))
+since_0_2 = pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)
+
+
+def test_this_release_has_a_stored_home():
+    assert histopick.__version__ in RELEASES
+
+
+@pytest.fixture(params=RELEASES)
 def expected(request, home):
-    with tarfile.open(request.param) as archive:
+    with tarfile.open(FOLDER / f"home-{request.param}.tar.xz") as archive:
         archive.extractall(home.parent, filter="data")
     return json.loads((home.parent / "expected.json").read_text())
 
@@ -82,8 +90,35 @@ def test_a_released_home_opens_whole_and_its_training_resumes(expected):
         assert run.metrics()["rankme"][:2] == pytest.approx(expected["metrics"]["rankme"], rel=1e-3)
 
 
+@since_0_2
+def test_other_models_sites_and_continued_runs_open(expected):
+    with histopick.Client() as client:
+        for name, table in expected["others"].items():
+            run = client.run(name, create=False)
+            jobs = client.api.jobs(run.id)
+            run.set_suite()
+            assert (run.metrics(), client.api.jobs(run.id)) == (table, jobs)
+        features = histopick.encoders.load("copied@0")(IMAGE).detach()
+        np.testing.assert_allclose(features, expected["features"], atol=1e-4)
+        train_here(client.api, "begun")
+        losses = client.run("begun").metrics()["loss"]
+        assert losses == pytest.approx(expected["continued_loss"], rel=1e-3)
+
+
+@since_0_2
+def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
+    folder = home.parent
+    monkeypatch.setenv("HISTOPICK_HOME", str(folder / "empty"))
+    benchmarks = {name: folder / table for name, table in SITES.items()}
+    with histopick.Client() as client:
+        selection = histopick.evaluate(
+            folder / "copied", "r", None, benchmarks, results=folder / "results", client=client
+        )
+        assert (selection.table, client.api.jobs()) == (expected["others"]["copied"], [])
+
+
 def test_a_released_home_moves_onto_postgresql(expected, home, servers):
     variables = {k.removeprefix("HISTOPICK_").lower(): v for k, v in servers.new_platform().items()}
     restored = restore(store := Store(StoreSettings(**variables)), home, Reporter(), "lab")
     store.engine.dispose()
-    assert (restored.runs, restored.lost) == (2, [])
+    assert (restored.runs, restored.lost) == (6 if "others" in expected else 2, [])

@@ -7,8 +7,8 @@ resources:
   - network.yaml
 
 images:
-  - {name: histopick-api, newName: registry.example.org/histopick-api, newTag: 0.1.0}
-  - {name: histopick-worker, newName: registry.example.org/histopick-worker, newTag: 0.1.0}
+  - {name: histopick-api, newName: registry.example.org/histopick-api, newTag: 0.2.0}
+  - {name: histopick-worker, newName: registry.example.org/histopick-worker, newTag: 0.2.0}
 
 configMapGenerator:
   - name: histopick

@@ -22,7 +22,8 @@ _GLOBAL_POOL = {"class": "token", "mean": "avg", "mean_then_norm": "avg", "class
 _LOAD_IN_TIMM = [
     "import timm",
     "",
-    'model = timm.create_model("local-dir:.", pretrained=True).eval()',
+    # With `pretrained=True`, all but the newest timm and torch would unpickle the file.
+    f'model = timm.create_model("local-dir:.", checkpoint_path="{WEIGHTS}").eval()',
 ]
 _LOAD_HERE = [
     "import histopick",
