@@ -92,7 +92,7 @@ def _other_model(client: Client, folder: Path) -> dict[str, object]:
     )
     (folder / "sites.csv").write_text("path,label,site\n" + "".join(rows))
     for seed, name in enumerate(("copied", "in-place")):
-        save_with_config(miniature("convnext", seed, dims=[4] * 4), folder / name)
+        save_with_config(miniature("convnext", seed, dims=[4] * 4), folder / name / "epoch1")
     benchmarks = {name: folder / table for name, table in SITES.items()}
     results = folder / "results"
     histopick.evaluate(folder / "copied", benchmarks=benchmarks, results=results, shard="0/1")
@@ -102,7 +102,7 @@ def _other_model(client: Client, folder: Path) -> dict[str, object]:
         ).table
         for name in ("copied", "in-place")
     }
-    return {"others": tables, "features": histopick.encoders.load("copied@0")(IMAGE).tolist()}
+    return {"others": tables, "features": histopick.encoders.load("copied@1")(IMAGE).tolist()}
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 
 import histopick
 from histopick.encoders import checkpoint
-from tests.miniatures import write_dino_run
+from tests.miniatures import saved, timm_vit, write_dino_run
 from tests.processes import count, finish, start, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -50,6 +50,12 @@ def test_shards_may_be_killed_and_overlap_and_are_gathered_whole(
     for field in ("table", "recommended", "picks", "warnings"):
         assert gathered.json[field] == whole[field]
     assert any(whole["table"]["held_out_other_auc"])
+
+
+def test_a_shard_whose_only_file_has_no_epoch_leaves_it_to_the_gathering(cli, tmp_path, suite):
+    file = saved(tmp_path, timm_vit().state_dict(), "last.pth")
+    done = cli("evaluate", file, *suite, "--results", tmp_path / "results", "--shard", "0/1")
+    assert "left to the gathering" in done.err
 
 
 def test_a_machine_without_a_gpu_gathers_what_gpus_computed(cli, client, tmp_path, tiles):

@@ -98,7 +98,7 @@ def test_other_models_sites_and_continued_runs_open(expected):
             jobs = client.api.jobs(run.id)
             run.set_suite()
             assert (run.metrics(), client.api.jobs(run.id)) == (table, jobs)
-        features = histopick.encoders.load("copied@0")(IMAGE).detach()
+        features = histopick.encoders.load("copied@1")(IMAGE).detach()
         np.testing.assert_allclose(features, expected["features"], atol=1e-4)
         train_here(client.api, "begun")
         losses = client.run("begun").metrics()["loss"]

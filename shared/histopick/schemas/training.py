@@ -11,7 +11,6 @@ from pydantic import (
     PositiveFloat,
     model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 
 from histopick.schemas.common import Digest, Epoch, Reference, Request
 from histopick.schemas.runs import CheckpointUpdate
@@ -63,8 +62,7 @@ class Init(Request):
 
 
 class TrainSettings(ModelSettings):
-    # Its architecture replaces `model`, `experts` and `registers`. It is not public.
-    init: SkipJsonSchema[Init | None] = None
+    init: Init | None = None  # its architecture replaces `model`, `experts` and `registers`
     epochs: Annotated[Epochs, Field(ge=1)] = 250
     batch: Count = 256  # tiles in a step, over all processes
     seed: Seed = 0

@@ -15,7 +15,7 @@ from histopick.text import counted
 from histopick.views import Selection
 from histopick.workflows.placement import Placement
 from histopick.workflows.preparation import Source, divide, prepare
-from histopick.workflows.sweep import sweep
+from histopick.workflows.sweep import NoEpochError, sweep
 
 _PREFIX = "histopick-shard-"
 
@@ -46,7 +46,10 @@ def score_share(
                 taken += len(scan.files)
                 prepared.draft.leave_out_held_out()  # only the picks get those
                 if scan.files and prepared.draft.suite.dataset_names():
-                    problems += sweep(client, prepared, placement).problems
+                    try:
+                        problems += sweep(client, prepared, placement).problems
+                    except NoEpochError:
+                        reporter.note("Files without an epoch are left to the gathering.")
     note = (
         f"Shard {number}/{count} had {counted(taken, 'checkpoint')}, and its results are "
         f"in {placement.results}. Gather them with the same command, without --shard."

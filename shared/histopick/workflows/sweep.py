@@ -21,6 +21,10 @@ from histopick.workflows.preparation import Prepared
 MAX_PROBLEMS = 3  # where every file fails, they mostly do so alike
 
 
+class NoEpochError(InputError):
+    pass
+
+
 def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection:
     api, scan, existing = client.api, prepared.scan, prepared.existing
     suite = prepared.draft.register()
@@ -46,7 +50,9 @@ def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection
             selection = settle(client, run, scan.problems)
             selection.warnings += prepared.changes
             return selection
-    raise InputError("\n".join(scan.problems[:MAX_PROBLEMS]) or "No file has an epoch.")
+    if scan.problems:
+        raise InputError("\n".join(scan.problems[:MAX_PROBLEMS]))
+    raise NoEpochError("No file has an epoch.")
 
 
 def settle(client: Client, run: Run, problems: Sequence[str] = ()) -> Selection:
