@@ -16,7 +16,7 @@ from histopick.client import Client
 from histopick.client.datasets import training_tiles
 from histopick.dino.learner import Learner
 from histopick.encoders.architecture import PRESETS
-from histopick.evaluation.drafting import SuiteOptions
+from histopick.schemas.suites import Suite
 from histopick.schemas.training import TrainingRequest
 from histopick.workflows.continuing import continuing
 from histopick_cli.direct_training import begin_with, train_here
@@ -77,10 +77,10 @@ def write_home(folder: Path) -> dict[str, object]:
 def _continued(client: Client, tiles: str) -> dict[str, object]:
     """One run that has only its epoch 0, and the same trained to its end."""
     table = {k: v for k, v in TRAINING.items() if k != "model"} | {"init": "finished@final"}
-    settings, weights = continuing(client, table, None, SuiteOptions())
-    request = TrainingRequest(tiles=tiles, settings=settings, queue=False)
+    start = continuing(client.api, table, None, Suite())
+    request = TrainingRequest(tiles=tiles, settings=start.settings, queue=False)
     for run in map(client.run, ("begun", "continued")):
-        begin_with(client.api, run.id, client.api.start_training(run.id, request), weights)
+        begin_with(client.api, run.id, client.api.start_training(run.id, request), start)
     train_here(client.api, "continued")
     return {"continued_loss": client.run("continued").metrics()["loss"]}
 

@@ -10,6 +10,7 @@ from sqlalchemy import select
 
 import histopick
 from histopick.client.scan import default_run_name
+from histopick.schemas.selections import Selection
 from histopick.selection.noise import KnownNoise
 from histopick.tables.table import Column, MetricTable
 from histopick_store.models import Run
@@ -39,10 +40,15 @@ def answer(encoders: list[str], output: Path) -> None:
     output.mkdir(exist_ok=True)
     checkpoints.round(5).to_csv(output / "checkpoints.csv", index=False)
     by_encoder.round(5).to_csv(output / "encoders.csv")
-    histopick.select(output / "checkpoints.csv").plot().save(output / "curves.png")
+    with histopick.Client() as client:
+        selection = client.run(RUN, create=False).select()
+    # The table has no resamples, so the choice that is drawn is the run's own.
+    drawn = histopick.select(output / "checkpoints.csv")
+    drawn.recommended = selection.recommended
+    drawn.plot().save(output / "curves.png")
 
     show("1. The peaks", peaks(run.epochs, columns))
-    show("2. Gains over the last checkpoint", choices(run.epochs, columns))
+    show("2. Gains over the last checkpoint", choices(selection, columns))
     show("3 and 4. The encoders", by_encoder.round(3))
     for title, first, second in (
         ("The two decoders", by_encoder.light_aji, by_encoder.paper_aji),
@@ -99,6 +105,7 @@ def encoder_table(names: list[str]) -> pandas.DataFrame:
             "logistic_f1": column_of(light, "logistic_f1"),
         }
         rows[name] = {score: column.values[0] for score, column in columns.items()}
+        rows[name] |= {f"{score}_stderr": stderr(column)[0] for score, column in columns.items()}
     return pandas.DataFrame.from_dict(rows, "index").rename_axis("encoder")
 
 
@@ -114,9 +121,8 @@ def peaks(epochs: list[int], columns: dict[str, Column]) -> pandas.DataFrame:
     return pandas.DataFrame.from_dict(rows, "index").round(3)
 
 
-def choices(epochs: list[int], columns: dict[str, Column]) -> pandas.DataFrame:
-    with histopick.Client() as client:
-        selection = client.run(RUN, create=False).select()
+def choices(selection: Selection, columns: dict[str, Column]) -> pandas.DataFrame:
+    epochs = selection.table["epoch"]
     chosen = {"recommended": selection.recommended, "the paper's": selection.picks["all_round"]}
     rows, last = {}, len(epochs) - 1
     for title, pick in chosen.items():

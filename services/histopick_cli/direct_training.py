@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from histopick.client.api import Api
 from histopick.dino.training import save_start, train
-from histopick.encoders.weights import EncoderWeights
 from histopick.reporting import Progress, Reporter
 from histopick.schemas.datasets import DatasetInfo
 from histopick.schemas.selections import Advice
 from histopick.schemas.training import TrainingInfo, TrainingUpdate
+from histopick.workflows.continuing import Start
 from histopick_store.blobs.cache import Cache
 from histopick_store.settings import StoreSettings
 
@@ -38,10 +38,10 @@ def process_group() -> Iterator[bool]:
     dist.destroy_process_group()
 
 
-def begin_with(api: Api, run: int, info: TrainingInfo, weights: EncoderWeights) -> None:
+def begin_with(api: Api, run: int, info: TrainingInfo, start: Start) -> None:
     with api.reporter.task("Saving epoch 0", 1) as progress:
         host = _ClientHost(api, run, info.dataset, progress, api.scratch())
-        save_start(info.settings, weights.tensors, host)
+        save_start(info.settings, start.encoder, start.reading, host)
 
 
 def train_here(api: Api, name: str) -> None:

@@ -62,6 +62,14 @@ def test_a_folder_of_runs_gets_one_verdict(cli, client, tiles, tmp_path):
     assert "Use epoch 1 of reported." in cli("select", "reported", tmp_path / "own.csv").out
 
 
+@pytest.mark.parametrize(("folders", "is_told"), [("1e-3 3e-4", True), ("ep_7 ep_12", False)])
+def test_folders_of_one_checkpoint_each_are_merged_aloud(cli, tiles, tmp_path, folders, is_told):
+    for folder, epoch in zip(folders.split(), (7, 12), strict=True):
+        write_run(tmp_path / "run" / folder, epoch, [epoch])
+    done = cli("evaluate", tmp_path / "run", f"--benchmark=crc={tiles}", "--dry-run")
+    assert ("are taken as one run" in done.err) == is_told
+
+
 def test_a_resumed_run_and_a_copy_of_its_best_stay_one_run(cli, tiles, tmp_path):
     for folder, epochs in {"version_0": [1, 2], "version_1": [3], "best": [2]}.items():
         write_run(tmp_path / "run" / folder, 0, epochs)

@@ -124,6 +124,7 @@ def test_one_model_is_scored_without_rank_tiles(cli, tiles, tmp_path):
     assert selection["table"]["epoch"] == [0]
     assert selection["table"]["crc_f1"][0] > 0.5
     assert not any("split by tile" in warning for warning in selection["warnings"])
+    assert "was grouped by --group-regex 'patient\\d'" in cli("evaluate", model, *flags[:2]).err
 
 
 def test_datasets_by_name(cli, checkpoints, tiles, tmp_path):

@@ -59,10 +59,26 @@ def test_a_hub_model_is_epoch_0_and_is_frozen_while_the_head_begins(cli, tmp_pat
 def test_the_branch_and_the_encoder_settings_are_those_that_are_scored(cli, tmp_path, flags):
     file, own = saved(tmp_path, dino_checkpoint(7)), {"pooling": "class_and_mean"}
     done = cli("train", "--run", "t", "--init", file, "--branch", "teacher", *flags(own))
-    assert "Epoch 0 is the teacher of checkpoint.pth" in done.err
+    assert "Epoch 0 is the teacher of" in done.err
     tokens = timm_vit(1007).forward_features(IMAGES)
     expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1)
     assert_same(encoders.load("t@0")(IMAGES), expected)
+    resumed = cli("train", "--run", "t", "--init", file, *flags(own)).json
+    [assumed] = [w for w in resumed["warnings"] if w.startswith("Training started from")]
+    assert "heads = 1" in assumed
+    assert "pooling" not in assumed
+
+
+def test_a_key_names_the_encoder_and_a_short_run_saves_every_epoch(cli, tmp_path, tiles):
+    file = saved(tmp_path, {key: timm_vit(n).state_dict() for n, key in enumerate(["a", "b"])})
+    short = {k: v for k, v in TRAINING.items() if k not in ("warm_up_epochs", "save_every")}
+    config = write_toml(tmp_path / "short.toml", train=short, **SMALL_SAMPLES)
+    flags = ["--run", "keyed", "--tiles", tiles, "--config", config, "--key", "b", "--json"]
+    assert "Give that too" in cli("train", *flags, status=2).err
+    assert cli("train", *flags, "--init", file).json["table"]["epoch"] == [0, 1, 2, 3]
+    assert_same(encoders.load("keyed@0")(IMAGES), timm_vit(1)(IMAGES))
+    cli("evaluate", "keyed@final", "--run", "keyed")
+    assert cli("run", "show", "keyed", "--json").json["epochs"][-1]["file"] is None
 
 
 def test_a_worker_and_two_processes_continue_as_one_process_does(cli, tmp_path, flags):

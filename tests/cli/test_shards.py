@@ -53,7 +53,7 @@ def test_shards_may_be_killed_and_overlap_and_are_gathered_whole(
 
 
 def test_a_shard_whose_only_file_has_no_epoch_leaves_it_to_the_gathering(cli, tmp_path, suite):
-    file = saved(tmp_path, timm_vit().state_dict(), "last.pth")
+    file = saved(tmp_path / "model", timm_vit().state_dict(), "last.pth")
     done = cli("evaluate", file, *suite, "--results", tmp_path / "results", "--shard", "0/1")
     assert "left to the gathering" in done.err
 

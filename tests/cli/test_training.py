@@ -56,7 +56,8 @@ def test_from_slides_to_picks(cli, client, tmp_path, tiles):
     assert "[tile] has no shard_tiles" in cli(*command, "--config", private, status=2).err
 
     flags = ["--tiles", "luad", "--benchmark", f"crc={tiles}", "--json", "--config"]
-    direct = cli("train", "--run", "direct", *flags, config(tmp_path, save_every=2)).json
+    named = ["--run", "direct", "--model", "vit_tiny"]
+    direct = cli("train", *named, *flags, config(tmp_path, save_every=2)).json
     assert direct["table"]["epoch"] == [2, 3]
     assert (
         None not in direct["table"]["loss"] + direct["table"]["lidar"] + direct["table"]["crc_f1"]

@@ -1,11 +1,11 @@
 """`histopick train`"""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from histopick.errors import HistopickError
+from histopick.errors import HistopickError, InputError
 from histopick.evaluation.config import command_table
 from histopick.schemas.training import ModelName, TrainingInfo, TrainingRequest, TrainSettings
 from histopick_cli import options, suite_flags
@@ -14,7 +14,6 @@ from histopick_cli.terminal import print_result
 
 if TYPE_CHECKING:
     from histopick.client import Client
-    from histopick.encoders.weights import EncoderWeights
     from histopick.evaluation.drafting import SuiteOptions
 
 
@@ -66,6 +65,10 @@ def train(
             "become epoch 0.",
         ),
     ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option("--key", metavar="KEY", help="The key under which --init holds the encoder."),
+    ] = None,
 ) -> None:
     """Pre-train an encoder with DINO, evaluate each saved epoch, and say which to use.
 
@@ -74,14 +77,20 @@ def train(
     from histopick.evaluation.drafting import SuiteOptions
     from histopick.workflows.sweep import settle
 
+    flags = {"model": model, "init": init}
+    table = command_table(config, "train") | {k: v for k, v in flags.items() if v is not None}
+    if key and "init" not in table:
+        raise InputError("--key says where the encoder lies in --init. Give that too.")
+    # Here `tiles`, `model` and `key` are about the training, and not about what is scored.
+    scored = {"tiles": rank_tiles, "model": None, "key": None}
     suite = SuiteOptions.among(
-        locals() | suite_flags.parsed(benchmark, held_out, rank_metrics) | {"tiles": rank_tiles}
+        locals() | suite_flags.parsed(benchmark, held_out, rank_metrics) | scored
     )
     with options.connect() as client:
-        problems = []
-        settings, start = _settings(client, config, model, init, suite)
+        problems, source = [], config and f"{config}, [train]"
+        register = partial(_register, client, run, tiles, table, source, key, suite, queue=queue)
         if queue:
-            info = _register(client, run, tiles, settings, start, suite, queue=True)
+            info = register()
             if not client.api.http.embedded:  # otherwise its worker ends with this process
                 text = f"Job {info.job} trains {run}. See `histopick job list` and `select {run}`."
                 print_result(as_json, info, f"{run} is trained." if info.finished else text)
@@ -95,7 +104,7 @@ def train(
 
             with process_group() as is_first:
                 if is_first:
-                    _register(client, run, tiles, settings, start, suite, queue=False)
+                    register()
                 try:
                     train_here(client.api, run)
                 except HistopickError as error:
@@ -107,40 +116,27 @@ def train(
         show(settle(client, client.run(run), problems), as_json)
 
 
-def _settings(
-    client: "Client",
-    config: Path | None,
-    model: ModelName | None,
-    init: str | None,
-    suite: "SuiteOptions",
-) -> tuple[TrainSettings, "EncoderWeights | None"]:
-    """With the weights to start from, if any are named."""
-    flags = {name: value for name, value in (("model", model), ("init", init)) if value is not None}
-    table, source = command_table(config, "train") | flags, config and f"{config}, [train]"
-    if "init" not in table:
-        return TrainSettings.checked(table, source), None
-
-    from histopick.workflows.continuing import continuing
-
-    return continuing(client, table, source, suite)
-
-
 def _register(
     client: "Client",
     name: str,
     tiles: str,
-    settings: TrainSettings,
-    start: "EncoderWeights | None",
+    table: dict[str, Any],
+    source: object,
+    key: str | None,
     suite: "SuiteOptions",
     *,
     queue: bool,
 ) -> TrainingInfo:
     from histopick.client.datasets import training_tiles
     from histopick.client.suites import draft_suite
+    from histopick.workflows.continuing import continuing
+    from histopick_cli.direct_training import begin_with
 
     api, found = client.api, client.api.own_run(name)
     current = api.run_info(found.id).suite if found else None
     draft = draft_suite(api, current, suite)  # refuses bad benchmarks before the long packing
+    start = continuing(api, table, source, draft.suite, key) if "init" in table else None
+    settings = start.settings if start else TrainSettings.checked(table, source)
     for description in draft.descriptions():
         api.reporter.note(description)
     dataset = training_tiles(api, tiles, suite.skip_corrupt)
@@ -148,13 +144,10 @@ def _register(
     draft.suite.mpp = [dataset.manifest.mpp] if dataset.manifest.mpp else draft.suite.mpp
     registered, run = draft.register(), client.run(name)
     request = TrainingRequest(tiles=dataset.full_name, settings=settings, queue=queue)
-    if start:
-        from histopick_cli.direct_training import begin_with
-
+    if start and not api.checkpoints(run.id):
         # A worker must find the first weights, so the job is queued only after them.
-        if not (found and api.checkpoints(run.id)):
-            unqueued = request.model_copy(update={"queue": False})
-            begin_with(api, run.id, api.start_training(run.id, unqueued), start)
+        unqueued = request.model_copy(update={"queue": False})
+        begin_with(api, run.id, api.start_training(run.id, unqueued), start)
     info = api.start_training(run.id, request)
     api.put_suite(run.id, registered)
     return info

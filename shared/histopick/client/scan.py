@@ -185,9 +185,10 @@ class CheckpointScan:
         losses: Callable[[Path], dict[int, float]],
     ) -> SavedEpoch:
         is_in_the_log = weights.epoch is not None and self.axis == "epoch"
+        is_its_own = self.run and file.label.startswith(f"{self.run.name}@")  # and so no file
         update = {
             "weights": weights.digest,
-            "file": printable(file.label),
+            "file": None if is_its_own else printable(file.label),
             "step": number if self.axis == "step" else Position.of(file, weights).step,
             "axis": "step" if self.axis == "step" else None,
             "loss": (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss),

@@ -1,5 +1,6 @@
 """From a suite as users give it, with paths, to one of registered datasets."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -84,8 +85,22 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
         packers[name] = tiler = SlidePacker(api, slides, suite.settings().benchmark_slides)
         tiler.remarks()
         check_items(suite, name, tiler.kind, slides.source, tiler.items())
+    if current and not regex:
+        _tell_of_lost_groups(api, current, suite)
     packer = Packer(api.transfers, api.memo, api.reporter, options.skip_corrupt)
     return SuiteDraft(api, suite, packer, samples, packers)
+
+
+def _tell_of_lost_groups(api: Api, before: Suite, now: Suite) -> None:
+    """The regex belongs to the packed dataset, so a path that is given again does not have it."""
+    for name, task in before.tasks().items():
+        is_replaced = name in now.tasks() and now.tasks()[name].dataset != task.dataset
+        origin = api.dataset(task.dataset).manifest.about.origin if is_replaced else None
+        if regex := origin and origin.group_regex:
+            api.reporter.note(
+                f"{name} was grouped by --group-regex {shlex.quote(regex)}. That is not applied "
+                "to the data that you give now, unless you repeat it."
+            )
 
 
 def _keys(config: Mapping[str, Any], prefix: str = "") -> set[str]:

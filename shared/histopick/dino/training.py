@@ -20,6 +20,7 @@ from histopick.encoders.containers import Tensors
 from histopick.environment import cores
 from histopick.errors import HistopickError, InputError, UnavailableError
 from histopick.schemas.datasets import Shard
+from histopick.schemas.readings import Reading
 from histopick.schemas.selections import Advice
 from histopick.schemas.training import SavedCheckpoint, TrainingUpdate, TrainSettings
 
@@ -51,11 +52,11 @@ class Host(Protocol):
     def note(self, message: str) -> None: ...
 
 
-def save_start(settings: TrainSettings, encoder: Tensors, host: Host) -> None:
+def save_start(settings: TrainSettings, encoder: Tensors, reading: Reading, host: Host) -> None:
     """Record these weights, under a new head, as epoch 0 and as the state to train from."""
     learner = Learner(settings, steps_per_epoch=1)  # it takes no step
     learner.start_from(encoder)
-    _save(learner, host, None, is_saved_epoch=True, finished=False)
+    _save(learner, host, None, is_saved_epoch=True, finished=False, reading=reading)
 
 
 def train(settings: TrainSettings, shards: Sequence[Shard], state: str | None, host: Host) -> None:
@@ -124,7 +125,13 @@ def _is_advised_to_stop(host: Host, rank: int) -> bool:
 
 
 def _save(
-    learner: Learner, host: Host, previous: str | None, *, is_saved_epoch: bool, finished: bool
+    learner: Learner,
+    host: Host,
+    previous: str | None,
+    *,
+    is_saved_epoch: bool,
+    finished: bool,
+    reading: Reading | None = None,
 ) -> str:
     """The files count only once they are recorded, which happens for both or for neither."""
     with tempfile.TemporaryDirectory(dir=host.scratch) as folder:
@@ -140,6 +147,7 @@ def _save(
                 step=learner.step,
                 loss=learner.losses[-1] if learner.losses else None,
                 weights=_patiently(host, host.put, file),
+                reading=reading,
             )
     _patiently(host, host.record, update)
     return state

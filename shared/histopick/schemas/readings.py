@@ -61,7 +61,7 @@ class Reading(ReadOptions):
         if assumed := _as_toml(self.assumed, given | self.outdated):
             warnings.append(
                 f"The checkpoint does not state these, so they are assumed: {assumed}. If one is "
-                "wrong, set it under [encoder] in a --config file."
+                "wrong, set it under [encoder] in a --config file, or in Python's `config`."
             )
         if outdated := _as_toml(self.outdated, given):
             warnings.append(

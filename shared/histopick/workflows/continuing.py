@@ -2,43 +2,48 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from histopick.client import Client
 from histopick.client.aliases import resolver
+from histopick.client.api import Api
 from histopick.encoders.architecture import Architecture
 from histopick.encoders.checkpoint import Checkpoint
+from histopick.encoders.containers import Tensors
 from histopick.encoders.discovery import find_one_checkpoint
-from histopick.encoders.opening import open_branch
+from histopick.encoders.opening import open_branch, open_checkpoint
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import InputError
-from histopick.evaluation.config import evaluation_config, resolve
-from histopick.evaluation.drafting import SuiteOptions
 from histopick.files import digest_of_chunks
-from histopick.schemas.readings import NO_OPTIONS
+from histopick.schemas.readings import Reading, ReadOptions
 from histopick.schemas.settings import overlaid
-from histopick.schemas.training import CropSettings, Init, ModelSettings, TrainSettings
+from histopick.schemas.suites import Suite
+from histopick.schemas.training import Init, ModelSettings, TrainSettings
 from histopick.text import counted, listed
 
 HEAD_EPOCHS = 1  # a random head's gradients would undo what the encoder has learnt
 
 
+class Start(NamedTuple):
+    settings: TrainSettings
+    encoder: Tensors
+    reading: Reading  # what was assumed, which the run keeps among its warnings
+
+
 def continuing(
-    client: Client, table: Mapping[str, Any], source: object, suite: SuiteOptions
-) -> tuple[TrainSettings, EncoderWeights]:
-    """From a [train] table whose `init` names a checkpoint."""
-    name, reporter = table["init"], client.api.reporter
-    if not (name and isinstance(name, str)):
+    api: Api, table: Mapping[str, Any], source: object, suite: Suite, key: str | None = None
+) -> Start:
+    """From a [train] table whose `init` names a checkpoint. It is read as the suite scores."""
+    if not (isinstance(name := table["init"], str) and name):
         raise InputError("init must name a checkpoint, such as hf:facebook/dinov2-small.")
     if shape := [setting for setting in ModelSettings.model_fields if setting in table]:
         raise InputError(
             f"With --init, the model's shape comes from {name}. Leave out {listed(shape)}."
         )
-    overrides = resolve("paper", evaluation_config(suite.config) or {}).encoder
-    file = find_one_checkpoint(name, resolver(client.api))
-    found = open_branch(file, suite.branch or "student", NO_OPTIONS, reporter, overrides)
+    how, overrides = ReadOptions.checked({"key": key}), suite.settings().encoder
+    file = find_one_checkpoint(name, resolver(api), how)
+    found = open_branch(file, suite.branch, how, api.reporter, overrides)
     if not (isinstance(found, EncoderWeights) and isinstance(found.architecture, Architecture)):
         raise InputError(
             f"{file.label} is {found.architecture.describe()}, and histopick trains only plain "
@@ -48,22 +53,37 @@ def continuing(
     architecture = weights.architecture
     assert isinstance(architecture, Architecture)
 
-    patch, crops = architecture.patch, CropSettings()
-    defaults = {
-        "head_epochs": HEAD_EPOCHS,
-        "crops": {
-            size: max(1, round(getattr(crops, size) / patch)) * patch
-            for size in ("global_size", "local_size")
-        },
-    }
     init = Init(
         digest=digest_of_chunks(Checkpoint.of(weights).chunks()),
         architecture=to_jsonable_python(architecture.stored()),
     )
+    defaults = _defaults(architecture.patch, table.get("epochs"))
     settings = TrainSettings.checked(overlaid(defaults, table) | {"init": init}, source)
-    whose = f"the {found.name} of " if found.name in ("student", "teacher") else ""
-    reporter.note(
+    whose = "" if found.name == "model" else f"the {found.name} of "
+    api.reporter.note(
         f"Epoch 0 is {whose}{file.label}: {architecture.describe()}. It gets a new projection "
         f"head, which trains alone for {counted(settings.head_epochs, 'epoch')}."
     )
-    return settings, weights
+    notes = [
+        f"Training started from {file.label}. {warning} Then train a new run."
+        for warning in Reading(assumed=open_checkpoint(file, how).reading.assumed).warnings(
+            overrides
+        )
+    ]
+    return Start(settings, weights.tensors, Reading(notes=notes))
+
+
+def _defaults(patch: int, epochs: object) -> dict[str, Any]:
+    """Those of a new run, fitted to the model's patches and to a run that is often short."""
+    usual = TrainSettings()
+    epochs = epochs if isinstance(epochs, int) else usual.epochs
+    tenth = max(1, epochs // 10)
+    return {
+        "head_epochs": HEAD_EPOCHS,
+        "warm_up_epochs": min(usual.warm_up_epochs, tenth, epochs - 1),
+        "save_every": min(usual.save_every, tenth),
+        "crops": {
+            size: max(1, round(getattr(usual.crops, size) / patch)) * patch
+            for size in ("global_size", "local_size")
+        },
+    }

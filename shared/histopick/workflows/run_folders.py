@@ -1,6 +1,7 @@
 """Tell a folder of runs from one run's folder."""
 
 import os
+import re
 from collections import defaultdict
 from contextlib import suppress
 from itertools import combinations
@@ -33,12 +34,11 @@ def runs_in(
             files[folder] = [file.path for file in find_checkpoints([folder])]
     files = _by_subfolder(*files.popitem()) if len(files) == 1 else files
     if len(found := _divided(api, files, options)) < 2:
-        if len(files) > 1 and any(len(own) > 1 for own in files.values()):
+        if len(files) > 1 and not all(_is_one_checkpoint(api, *each) for each in files.items()):
             api.reporter.note(
                 f"The checkpoints in {truncated_list(folder.name for folder in files)} are taken "
-                "as one "
-                "run, since no two folders have the same epoch. If they are several runs, evaluate "
-                "each folder, and then `select` among them."
+                "as one run, since no two folders have the same epoch. If they are several runs, "
+                "evaluate each folder, and then `select` among them."
             )
         return {name: sources}
     top = Path(os.path.commonpath(found))
@@ -52,6 +52,19 @@ def runs_in(
         f"{truncated_list(runs, 20)}."
     )
     return runs
+
+
+def _is_one_checkpoint(api: Api, folder: Path, files: list[Path]) -> bool:
+    """As `checkpoint-500/` is, whose name has its epoch or step. `lr-1e-3/` is a run's."""
+    file, numbers = (
+        CheckpointFile(files[0], f"{folder.name}/{files[0].name}"),
+        re.findall(r"[0-9]{1,15}", folder.name),
+    )
+    with suppress(InputError):  # reading its weights will tell of it
+        position = Position.of(file, stored_position(api, file, READER_VERSION))
+        known = {position.epoch, position.step} - {None}
+        return len(files) == 1 and bool(known.intersection(map(int, numbers)) if known else numbers)
+    return True
 
 
 def _divided(api: Api, files: dict[Path, list[Path]], options: ReadOptions) -> list[Path]:
