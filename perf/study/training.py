@@ -41,7 +41,7 @@ def train(training: Path, test: Path) -> None:
         "logistic:logistic": training,
         "few_shot:few_shot": training,
         "robustness:robustness": training,
-        "test_linear": test,
+        "test_linear:linear": test,
         "test_few_shot:few_shot": test,
         "test_robustness:robustness": test,
     }
