@@ -75,7 +75,7 @@ def lab(tmp_path_factory):
     }.items():
         (folder / "runs" / name).mkdir()
         torch.save(state, folder / "runs" / name / "epoch1.pth")
-    shutil.copytree(ROOT / "examples/study", folder / "examples/study")
+    shutil.copytree(ROOT / "examples", folder / "examples")
     for n in range(6):
         small.write_tile(
             folder / f"Kather_texture_2016_image_tiles_5000/{n % 2}/HE-{n}.tif", seed=n
