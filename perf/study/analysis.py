@@ -28,6 +28,7 @@ HELD_OUT = [
     "few_shot_f1",
     "robustness_ri",
 ]
+DRAWN = "monuseg_aji|held_out_test_few_shot_f1|held_out_test_robustness_ri"
 LABEL_FREE = ["rankme", "lidar", "alpha_req", "stain_stability", "patch_locality"]
 
 
@@ -43,7 +44,7 @@ def answer(encoders: list[str], output: Path) -> None:
     with histopick.Client() as client:
         selection = client.run(RUN, create=False).select()
     # The table has no resamples, so the choice that is drawn is the run's own.
-    drawn = histopick.select(output / "checkpoints.csv")
+    drawn = histopick.select(checkpoints.filter(regex=f"^(epoch|{DRAWN})"))
     drawn.recommended = selection.recommended
     drawn.plot().save(output / "curves.png")
 
@@ -105,6 +106,7 @@ def encoder_table(names: list[str]) -> pandas.DataFrame:
             "logistic_f1": column_of(light, "logistic_f1"),
         }
         rows[name] = {score: column.values[0] for score, column in columns.items()}
+        del columns["logistic_f1"]  # that method resamples its AUC, and not its F1
         rows[name] |= {f"{score}_stderr": stderr(column)[0] for score, column in columns.items()}
     return pandas.DataFrame.from_dict(rows, "index").rename_axis("encoder")
 

@@ -32,6 +32,14 @@ def test_held_out_scores_of_other_epochs_make_no_blank_chart():
     assert "held_out" not in selection_figures(histopick.select(table))
 
 
+def test_a_held_out_scores_error_is_its_band_and_no_score():
+    held_out = {"held_out_b_auc": NOISY, "held_out_b_auc_stderr": np.full(40, 0.25)}
+    selection = histopick.select(TABLE | held_out)
+    assert selection.held_out() == ["held_out_b_auc"]
+    assert selection.stderr["held_out_b_auc"] == [0.25] * 40
+    assert b"stderr" not in rendered(selection.plot().spec, "svg")
+
+
 def test_a_constant_score_keeps_its_digits():
     figures = selection_figures(histopick.select(TABLE | {"held_out_a_auc": [0.755] * 40}))
     assert b">0.755<" in rendered(figures["held_out"], "svg")

@@ -206,7 +206,6 @@ class Selection(BaseModel):
         return [name for name in ("stain_stability", "patch_locality") if name in self.table]
 
     def held_out(self) -> list[str]:
-        """The columns of the held-out tasks."""
-        return [
-            n for n, role in self.columns.items() if n.startswith(HELD_OUT) and role == "ignored"
-        ]
+        """The scores of the held-out tasks."""
+        ignored = (name for name, role in self.columns.items() if role == "ignored")
+        return [n for n in ignored if n.startswith(HELD_OUT) and "stderr" not in n.lower()]

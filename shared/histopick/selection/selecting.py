@@ -59,9 +59,8 @@ def standard_errors(curves: Curves) -> Columns:
     errors: Columns = {}
     for name, column in curves.table.columns.items():
         votes = column.votes and column.role != "rank"
-        if votes or (
-            column.resampled is not None and name.startswith(HELD_OUT) and column.known.any()
-        ):
+        has_noise = column.resampled is not None or column.stderr is not None
+        if votes or (has_noise and name.startswith(HELD_OUT) and column.known.any()):
             known = KnownNoise.of(column)
             variances = np.square(known.shared).sum(axis=1) + known.own
             if curves.table.replicates and column.repeated is not None:
