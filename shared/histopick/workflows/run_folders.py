@@ -56,14 +56,14 @@ def runs_in(
 
 def _is_one_checkpoint(api: Api, folder: Path, files: list[Path]) -> bool:
     """As `checkpoint-500/` is, whose name has its epoch or step. `lr-1e-3/` is a run's."""
-    file, numbers = (
-        CheckpointFile(files[0], f"{folder.name}/{files[0].name}"),
-        re.findall(r"[0-9]{1,15}", folder.name),
-    )
+    if len(files) > 1:
+        return False
+    file = CheckpointFile(files[0], f"{folder.name}/{files[0].name}")
+    numbers = {int(number) for number in re.findall(r"[0-9]{1,15}", folder.name)}
     with suppress(InputError):  # reading its weights will tell of it
         position = Position.of(file, stored_position(api, file, READER_VERSION))
         known = {position.epoch, position.step} - {None}
-        return len(files) == 1 and bool(known.intersection(map(int, numbers)) if known else numbers)
+        return bool(known & numbers if known else numbers)
     return True
 
 
