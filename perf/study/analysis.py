@@ -98,7 +98,7 @@ def checkpoint_table(epochs: list[int], columns: dict[str, Column]) -> pandas.Da
 def encoder_table(names: list[str]) -> pandas.DataFrame:
     rows = {}
     for name in names:
-        light, paper = scores_of(f"{name}-light"), scores_of(f"{name}-paper")
+        light, paper = scores_of(f"light-{name}"), scores_of(f"paper-{name}")
         columns = {
             "light_aji": column_of(light, "monuseg_aji"),
             "paper_aji": column_of(paper, "monuseg_aji"),

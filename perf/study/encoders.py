@@ -1,6 +1,5 @@
 """Encoders from random to good, each under both nuclei decoders and both linear heads."""
 
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,11 +8,13 @@ import torch
 import histopick
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
-from perf.study.training import CONFIG, RUN, START
+from perf.study.training import RUN, START
 from perf.timing import real_data
 
 NOISE = (0.5, 0.25)
-PAPER_DECODER = {"width": 16, "epochs": 6, "batch": 2, "overlap": 0.5, "learning_rate": 3e-3}
+# Tiles lie 101 pixels apart, so each cuts a nucleus into other patches than its neighbours do.
+PAPER_DECODER = {"width": 8, "epochs": 4, "batch": 4, "overlap": 0.55, "learning_rate": 3e-3}
+DECODERS = {"light": {}, "paper": {"paper": PAPER_DECODER, "repeats": 2}}
 
 
 def encoders(folder: Path) -> dict[str, str | Path]:
@@ -29,15 +30,10 @@ def encoders(folder: Path) -> dict[str, str | Path]:
 
 def score(name: str, encoder: str | Path, tiles: Path) -> None:
     """Two runs of one checkpoint, since a run has one decoder."""
-    light = tomllib.loads(CONFIG.read_text())["nuclei"]
-    paper = light | {"decoder": "paper", "paper": PAPER_DECODER}
-    nuclei = {"monuseg": real_data() / "MoNuSeg"}
-    for decoder, settings, benchmarks in (
-        ("light", light, nuclei | {"linear": tiles, "logistic:logistic": tiles}),
-        ("paper", paper, nuclei),
-    ):
-        config = {"nuclei": settings}
-        done = histopick.evaluate(encoder, f"{name}-{decoder}", None, benchmarks, config=config)
+    benchmarks = {"monuseg": real_data() / "MoNuSeg", "linear": tiles, "logistic:logistic": tiles}
+    for decoder, settings in DECODERS.items():
+        config = {"nuclei": {"decoder": decoder, **settings}}
+        done = histopick.evaluate(encoder, f"{decoder}-{name}", None, benchmarks, config=config)
         assert not done.problems, done.problems
 
 
