@@ -69,10 +69,11 @@ def test_the_branch_and_the_encoder_settings_are_those_that_are_scored(cli, tmp_
     assert "pooling" not in assumed
 
 
-def test_a_key_names_the_encoder_and_a_short_run_saves_every_epoch(cli, tmp_path, tiles):
+@pytest.mark.parametrize("epochs", [3, "3"])
+def test_a_key_names_the_encoder_and_a_short_run_saves_every_epoch(cli, tmp_path, tiles, epochs):
     file = saved(tmp_path, {key: timm_vit(n).state_dict() for n, key in enumerate(["a", "b"])})
     short = {k: v for k, v in TRAINING.items() if k not in ("warm_up_epochs", "save_every")}
-    config = write_toml(tmp_path / "short.toml", train=short, **SMALL_SAMPLES)
+    config = write_toml(tmp_path / "short.toml", train=short | {"epochs": epochs}, **SMALL_SAMPLES)
     flags = ["--run", "keyed", "--tiles", tiles, "--config", config, "--key", "b", "--json"]
     assert "Give that too" in cli("train", *flags, status=2).err
     assert cli("train", *flags, "--init", file).json["table"]["epoch"] == [0, 1, 2, 3]

@@ -57,7 +57,7 @@ def continuing(
         digest=digest_of_chunks(Checkpoint.of(weights).chunks()),
         architecture=to_jsonable_python(architecture.stored()),
     )
-    defaults = _defaults(architecture.patch, table.get("epochs"))
+    defaults = _defaults(architecture.patch, table, source)
     settings = TrainSettings.checked(overlaid(defaults, table) | {"init": init}, source)
     whose = "" if found.name == "model" else f"the {found.name} of "
     api.reporter.note(
@@ -73,10 +73,11 @@ def continuing(
     return Start(settings, weights.tensors, Reading(notes=notes))
 
 
-def _defaults(patch: int, epochs: object) -> dict[str, Any]:
+def _defaults(patch: int, table: Mapping[str, Any], source: object) -> dict[str, Any]:
     """Those of a new run, fitted to the model's patches and to a run that is often short."""
     usual = TrainSettings()
-    epochs = epochs if isinstance(epochs, int) else usual.epochs
+    length = {"epochs": table.get("epochs", usual.epochs), "warm_up_epochs": 0}
+    epochs = TrainSettings.checked(length, source).epochs  # which may be written "20" or 20.0
     tenth = max(1, epochs // 10)
     return {
         "head_epochs": HEAD_EPOCHS,
