@@ -40,7 +40,7 @@ def answer(encoders: list[str], output: Path) -> None:
     checkpoints, by_encoder = checkpoint_table(run.epochs, columns), encoder_table(encoders)
     output.mkdir(exist_ok=True)
     checkpoints.round(5).to_csv(output / "checkpoints.csv", index=False)
-    by_encoder.round(5).to_csv(output / "encoders.csv")
+    by_encoder.round(3).to_csv(output / "encoders.csv")
     with histopick.Client() as client:
         selection = client.run(RUN, create=False).select()
     # The table has no resamples, so the choice that is drawn is the run's own.
@@ -53,6 +53,7 @@ def answer(encoders: list[str], output: Path) -> None:
     show("3 and 4. The encoders", by_encoder.round(3))
     for title, first, second in (
         ("The two decoders", by_encoder.light_aji, by_encoder.paper_aji),
+        ("The paper's decoder with itself", by_encoder.paper_aji_1, by_encoder.paper_aji_2),
         ("The two heads, over encoders", by_encoder.adam_f1, by_encoder.logistic_f1),
         ("The two heads, over checkpoints", checkpoints.linear_f1, checkpoints.extra_logistic_f1),
     ):
@@ -106,8 +107,9 @@ def encoder_table(names: list[str]) -> pandas.DataFrame:
             "logistic_f1": column_of(light, "logistic_f1"),
         }
         rows[name] = {score: column.values[0] for score, column in columns.items()}
-        del columns["logistic_f1"]  # that method resamples its AUC, and not its F1
-        rows[name] |= {f"{score}_stderr": stderr(column)[0] for score, column in columns.items()}
+        for number, [aji] in enumerate(columns["paper_aji"].repeated, start=1):
+            rows[name][f"paper_aji_{number}"] = aji
+        rows[name]["adam_f1_stderr"] = stderr(columns["adam_f1"])[0]
     return pandas.DataFrame.from_dict(rows, "index").rename_axis("encoder")
 
 
