@@ -61,6 +61,8 @@ def export(
     if not is_ours and (taken := [name for name in FILES if (output / name).exists()]):
         raise InputError(f"{output} has a {taken[0]} of its own. Give a new folder.")
     with connected(client) as client:
+        if is_ours:
+            client.api.reporter.note(f"{output} holds an earlier export, which will be replaced.")
         if isinstance(run, str) and run.startswith(AVERAGE_PREFIX):
             if epoch is not None:
                 raise InputError(f"{run} is one model, so it takes no epoch.")
