@@ -32,6 +32,7 @@ def test_a_peak_gives_a_clear_gain_and_what_is_traded():
     [
         ({"f1": 0.6 + 0.2 * TIME}, "No earlier checkpoint is expected"),
         ({"f1": 0.8 - 0.001 * TIME, "noise": 1e-5}, "too little to matter"),
+        ({"f1": PEAK, "f1_stderr": 0.2, "noise": 0}, "by no more than the noise"),
         ({"f1": 0.8, "noise": 0}, "No benchmark tells"),
         ({"f1": 0.6 + 0.1 * TIME, "aji": 0.6 - 0.12 * TIME}, "give up later training"),
     ],
@@ -40,6 +41,7 @@ def test_the_last_checkpoint_is_kept_without_a_case_against_it(columns, reason):
     best = select(**columns).recommended
     assert (best.epoch, best.verdict, best.gain, best.interval) == (20, "keep_final", 0, (0, 0))
     assert reason in best.reason
+    assert ("leads" in best.reason) == best.reason.startswith("On the fitted curves, epoch ")
 
 
 @pytest.mark.parametrize("scores", [[0.9, 0.5], [0.5, 0.9, 0.6], [0.6, 0.7, 0.9, 0.7, 0.6]])

@@ -84,14 +84,15 @@ def _why_final(posterior: Posterior) -> str:
     if not any(np.ptp(column.values[posterior.rows]) for column in posterior.benchmarks):
         return "No benchmark tells the checkpoints apart. Add a harder one."
     best = int(gain.argmax())
-    rival = f"{posterior.curves.table.axis} {posterior.epochs[best]}"
+    # Its measured score need not be the highest, nor even above the last one's.
+    leads = f"On the fitted curves, {posterior.curves.table.axis} {posterior.epochs[best]} leads"
     if gain[best] <= 1e-9:
         return "No earlier checkpoint is expected to score better."
     if gain[best] <= doubt[best]:
-        return f"The best of the earlier ones, {rival}, leads by no more than the noise."
+        return f"{leads}, but by no more than the noise."
     if gain[best] <= LEAST_GAIN:
-        return f"The best of the earlier ones, {rival}, leads by too little to matter."
+        return f"{leads}, but by too little to matter."
     return (
-        f"The best of the earlier ones, {rival}, leads by too little to give up later training, "
+        f"{leads}, but by too little to give up later training, "
         "which some benchmarks were still gaining from."
     )
