@@ -74,7 +74,7 @@ def test_a_resumed_run_and_a_copy_of_its_best_stay_one_run(cli, tiles, tmp_path)
     for folder, epochs in {"version_0": [1, 2], "version_1": [3], "best": [2]}.items():
         write_run(tmp_path / "run" / folder, 0, epochs)
     found = (done := cli("evaluate", tmp_path / "run", f"--benchmark=crc={tiles}", "--json")).json
-    assert "are taken as one run" in done.err
+    assert "one run, since no two folders have different weights for the same epoch" in done.err
     assert (found["runs"], found["table"]["epoch"]) == ([], [1, 2, 3])
 
 

@@ -37,8 +37,8 @@ def runs_in(
         if len(files) > 1 and not all(_is_one_checkpoint(api, *each) for each in files.items()):
             api.reporter.note(
                 f"The checkpoints in {truncated_list(folder.name for folder in files)} are taken "
-                "as one run, since no two folders have the same epoch. If they are several runs, "
-                "evaluate each folder, and then `select` among them."
+                "as one run, since no two folders have different weights for the same epoch. If "
+                "they are several runs, evaluate each folder, and then `select` among them."
             )
         return {name: sources}
     top = Path(os.path.commonpath(found))
