@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints promises test lint format bench gpu-check soak study
+.PHONY: install servers demo run stack up constraints test lint format bench gpu-check soak study
 
 install: $(INSTALLED)
 
@@ -34,10 +34,6 @@ servers:
 # Pins the images to the versions that the tests run with here.
 constraints: $(INSTALLED)
 	{ echo '# Written by `make constraints`.'; $(BIN)/pip freeze --exclude-editable; } > deploy/constraints.txt
-
-# Before a release: lists what is newly public. For a new format, run tools.stored_home too.
-promises: $(INSTALLED)
-	$(BIN)/python -m tools.surface
 
 .env:
 	umask 077 && deploy/new-secrets compose > $@

@@ -16,7 +16,6 @@ import histopick
 from histopick import InputError
 from histopick.schemas.datasets import Index
 from tests import miniatures as small
-from tools.surface import public_objects
 
 ROOT = Path(__file__).parents[2]
 TABLE = {"step": [10, 20, 30], "rankme": [1, 3, 2], "<b>_f1": [0.5, 0.9, 0.6]}
@@ -165,13 +164,26 @@ def lab(tmp_path, checkpoints, tiles, monkeypatch):
     return tmp_path
 
 
+def public_objects(name="histopick", thing=histopick):
+    yield name, thing
+    if inspect.ismodule(thing):
+        for member in thing.__all__:
+            yield from public_objects(f"{name}.{member}", getattr(thing, member))
+    elif isinstance(thing, type):
+        fields = getattr(thing, "__dataclass_fields__", ())
+        for member, value in vars(thing).items():
+            is_hidden = member in fields or member.startswith(("_", "on_"))  # a trainer's hooks
+            if inspect.isfunction(value) and not is_hidden:
+                yield f"{name}.{member}", value
+
+
 def test_each_public_function_names_its_arguments_and_has_an_example_that_runs(client, lab):
     histopick.evaluate("checkpoints", "luad", benchmarks={"crc": "tiles"})
     names = {"histopick": histopick, "np": np, "torch": torch, "tiny": small.TINY_MISO}
     names |= {"client": client, "run": client.run("examples")}
     names["index"] = Index(paths=[""] * 20, labels=["a", "b"] * 10)
     # These two are plain records, and the third is what histopick passes in.
-    records = ("Outcome", "Predictions", "Task", "Settings", "Error", "Run", "__init__")
+    records = ("Outcome", "Predictions", "Task", "Settings", "Error", "Run")
     runner, functions = doctest.DocTestRunner(), dict(public_objects())
     for name, function in functions.items():
         if inspect.ismodule(function) or name.endswith(records) or ".Task." in name:
