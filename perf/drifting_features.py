@@ -16,7 +16,9 @@ from histopick.datasets.splits import Partition
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import DEFAULT_REPEATS, LinearSettings
 from histopick.scores.classification import weighted_f1
-from histopick.tables.table import Column, MetricTable
+from histopick.tables.columns import make_columns
+from histopick.tables.companions import noise_columns
+from histopick.tables.table import MetricTable, Stated
 
 CHECKPOINTS, SAMPLE, WIDTH = 12, 800, 24
 MEMORY = 0.8  # the correlation of a tile's noise from one checkpoint to the next
@@ -64,15 +66,11 @@ class Population:
             noise = MEMORY * noise + (1 - MEMORY**2) ** 0.5 * random.normal(size=noise.shape)
             features = (self.components[tiles] + 2 * strength * noise).astype(np.float32)
             outcomes.append(linear_probe(features, index, SETTINGS, seed))
-        column = Column(
-            "probe_f1",
-            np.array([outcome.scores["f1"] for outcome in outcomes]),
-            "classification",
-            "higher",
-            resampled=np.transpose([outcome.resampled for outcome in outcomes]),
-            repeated=np.transpose([outcome.repeated for outcome in outcomes]),
-        )
-        return MetricTable(list(range(1, CHECKPOINTS + 1)), {column.name: column})
+        scores = np.array([outcome.scores["f1"] for outcome in outcomes])
+        resampled = np.transpose([outcome.resampled for outcome in outcomes])
+        repeated = np.transpose([outcome.repeated for outcome in outcomes])
+        values = {"probe_f1": scores} | noise_columns("probe_f1", scores, resampled, repeated)
+        return MetricTable(list(range(1, CHECKPOINTS + 1)), make_columns(values, Stated()))
 
     def true_score(self, strength: float) -> float:
         random = np.random.default_rng(0)  # the same for all, so that differences are precise

@@ -18,7 +18,6 @@ from PIL import Image
 from histopick.environment import limits
 from perf.timing import report, scratch_home
 from tests.miniatures import timm_vit, write_tile
-from tests.processes import listening, until
 from tools.servers import free_port
 from tools.stack import HISTOPICK
 
@@ -103,15 +102,17 @@ def requests() -> None:
     server = subprocess.Popen(
         [*HISTOPICK, "serve", "--port", str(port := free_port())],
         preexec_fn=capped,
+        stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
+        text=True,
     )
     try:
-        until(lambda: listening(port))
+        token = server.stdout.readline().strip().rpartition("=")[2]
         http = httpx2.Client(
             base_url=f"http://127.0.0.1:{port}/v1",
             timeout=CAP_SECONDS,
             trust_env=False,
-            headers={"Content-Type": "application/json"},
+            headers={"Content-Type": "application/json", "Authorization": f"Bearer {token}"},
         )
         longest = limits().max_name_characters
         assert http.post("/runs", json={"name": "n" * longest}).status_code == 201

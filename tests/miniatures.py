@@ -9,6 +9,7 @@ import tifffile
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from sklearn.datasets import load_digits
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
@@ -78,13 +79,15 @@ def write_tile(path, tint=(128, 128, 128), seed=0, size=(32, 32)):
     return path
 
 
-def write_class_folders(folder, counts=None, seed=0, suffix=".png", size=(32, 32)):
+def write_class_folders(
+    folder, counts=None, seed=0, suffix=".png", size=(32, 32), patient="patient"
+):
     """Classes differ in tint, and overlap a little. Names hold one of five patients."""
     counts = counts or {"stroma": 15, "tumour": 15, "fat": 15}
     for number, (label, count) in enumerate(counts.items()):
         tint = np.roll([160, 110, 110], number)
         for i in range(count):
-            path = folder / label / f"patient{i % 5}_{i}{suffix}"
+            path = folder / label / f"{patient}{i % 5}_{i}{suffix}"
             write_tile(path, tint, [seed, number, i], size)
     return folder
 
@@ -245,3 +248,20 @@ TINY_MISO = {"shapes": 2, "sides": [160, 200], "width": 1 / 64, "epochs": 1}
 @functools.cache
 def report_card():
     return miso.run("EVP", profile="quick", config=TINY_MISO | {"epochs": 0})
+
+
+@functools.cache
+def trained_vit(heads, steps=60):
+    """It is 64 wide, takes 32 pixels, and has begun to learn scikit-learn's digits."""
+    torch.manual_seed(heads)
+    pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
+    images = nn.functional.interpolate(pixels.float().view(-1, 1, 8, 8) / 8 - 1, 32)
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": WIDTH, "depth": 2, "num_heads": heads}
+    model, head = VisionTransformer(**shape, num_classes=0), nn.Linear(WIDTH, 10)
+    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], 1e-3)
+    for batch in torch.randint(len(digits), (steps, 32)):
+        optimizer.zero_grad()
+        logits = head(model(images[batch].expand(-1, 3, -1, -1)))
+        nn.functional.cross_entropy(logits, digits[batch]).backward()
+        optimizer.step()
+    return model.eval()

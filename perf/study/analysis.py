@@ -12,6 +12,7 @@ import histopick
 from histopick.client.scan import default_run_name
 from histopick.schemas.selections import Selection
 from histopick.selection.noise import KnownNoise
+from histopick.tables.companions import noise_columns
 from histopick.tables.table import Column, MetricTable
 from histopick_store.models import Run
 from histopick_store.results import run_table
@@ -63,7 +64,7 @@ def answer(encoders: list[str], output: Path) -> None:
 def scores_of(name: str) -> MetricTable:
     """From the store, since only it has the bootstrap's resamples."""
     with Store(StoreSettings()).transaction() as db:
-        return run_table(db, db.scalars(select(Run).filter_by(name=name)).one(), resampled=True)
+        return run_table(db, db.scalars(select(Run).filter_by(name=name)).one())
 
 
 def column_of(table: MetricTable, name: str) -> Column:
@@ -73,8 +74,7 @@ def column_of(table: MetricTable, name: str) -> Column:
 
 
 def stderr(column: Column) -> np.ndarray:
-    noise = KnownNoise.of(column)
-    return np.sqrt(np.square(noise.shared).sum(axis=1) + noise.own)
+    return np.sqrt(KnownNoise.of(column).total)
 
 
 def gain(column: Column, row: int, over: int) -> str:
@@ -92,7 +92,7 @@ def checkpoint_table(epochs: list[int], columns: dict[str, Column]) -> pandas.Da
     for name, column in columns.items():
         table[header := prefixes.get(name, "") + name] = column.values
         if name in VOTING + HELD_OUT:
-            table[f"{header}_stderr"] = stderr(column)
+            table |= noise_columns(header, column.values, column.resampled, column.repeated)
     return pandas.DataFrame(table)
 
 

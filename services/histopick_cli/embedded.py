@@ -25,7 +25,7 @@ from histopick_store.keeping import add_result, has_result, put_artifacts
 from histopick_store.pools import default_pool
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from histopick_store.tokens import local_caller
+from histopick_store.tokens import local_caller, matches
 from histopick_worker.local import LocalWorkers
 
 _running: dict[Path, "EmbeddedServer"] = {}
@@ -52,8 +52,7 @@ class EmbeddedServer:
         self.token = secrets.token_urlsafe()
 
         def authenticate(token: str | None) -> Caller | None:
-            matches = secrets.compare_digest((token or "").encode(), self.token.encode())
-            return caller if matches else None
+            return caller if matches(token, self.token) else None
 
         app = create_app(self._store, authenticate)
         # log_config=None leaves the host program's logging alone.

@@ -17,6 +17,7 @@ def _columns(flag: str, meaning: str) -> object:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]
 Classification = Annotated[
     list[str] | None, _columns("--classification", "Take this column as a classification score.")
@@ -44,8 +45,15 @@ GroupRegex = Annotated[
     str | None,
     typer.Option(
         metavar="RE",
-        help="A regular expression that finds the patient or slide in a tile's name. Its "
-        "tiles then stay in one split.",
+        help="A regular expression that finds the patient in a tile's name, if histopick "
+        "does not. A patient's tiles stay in one split.",
+    ),
+]
+NoGroups = Annotated[
+    bool,
+    typer.Option(
+        "--no-groups",
+        help="The tiles really are independent, so do not look for slides in their names.",
     ),
 ]
 SkipCorrupt = Annotated[

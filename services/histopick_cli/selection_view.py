@@ -14,7 +14,6 @@ from histopick.wording import (
     number,
     on_averages,
     on_stopped,
-    ranges,
     signed,
     standings,
 )
@@ -90,7 +89,7 @@ def _print_scores(selection: Selection, voting: list[str]) -> None:
 
 def _print_columns(selection: Selection) -> None:
     for role in ("rank", "classification", "segmentation", "other", "ignored"):
-        if names := [name for name, own in selection.columns.items() if own == role]:
+        if names := [name for name, own in selection.metrics().items() if own == role]:
             say(f"{'No vote' if role == 'ignored' else role.capitalize()}: {', '.join(names)}")
     if lower := [name for name, better in selection.directions.items() if better == "lower"]:
         say(f"Lower is better: {', '.join(lower)}")
@@ -144,9 +143,9 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
     ]
     if any(sure := [pick and pick.confidence for pick in picks]):
         rows.append(["chosen again", *(c and f"{c.chance:.0%}" for c in sure)])
-        rows.append(
-            [f"tied {axis}s", *(c and ranges(c.tied, selection.table["epoch"]) for c in sure)]
-        )
+    if recommended := selection.recommended:
+        is_tied = (pick and ("yes" if pick.epoch in recommended.tied else "no") for pick in picks)
+        rows.append([f"tied with {axis} {recommended.epoch}", *is_tied])
     say()
     print_table(["", *selection.picks], rows)
     finals = sorted({pick.final_epoch for pick in picks if pick})
@@ -188,7 +187,7 @@ def _print_use(selection: Selection, recommended: Recommendation) -> None:
     for sentence in on_averages(selection):
         say(sentence)
     if recommended.weights and not (recommended.file or recommended.is_lost):
-        words = ["histopick", "export", str(selection.run), "--pick", "recommended", "-o", "DIR"]
+        words = ["histopick", "export", str(selection.run), "-o", "DIR"]
         say(f"To get its weights: {shlex.join(words)}")
 
 

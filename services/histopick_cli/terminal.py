@@ -17,6 +17,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from histopick.errors import InputError
 from histopick.reporting import Progress, Reporter
 from histopick.wording import duration
 
@@ -45,6 +46,14 @@ def say(message: str = "", style: str = "") -> None:
 
 def complain(message: str) -> None:
     err.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Ask before something is deleted for good, unless `yes` has answered already."""
+    if not (yes or sys.stdin.isatty()):
+        raise InputError("Nothing was changed. Pass --yes, since there is no terminal to ask.")
+    if not yes:
+        typer.confirm(f"{plain(question)} This cannot be undone.", abort=True, err=True)
 
 
 def exit_with(problems: list[str], status: int = 1) -> NoReturn:

@@ -3,13 +3,14 @@
 import time
 
 from histopick.client import Client
+from histopick.client.rescoring import why_scored_again
 from histopick.client.watching import Watcher
 from histopick.errors import InputError, UnavailableError
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Selection, SelectionRequest
 from histopick.text import counted
 from histopick.workflows.preparation import Prepared
-from histopick.workflows.sweep import settle
+from histopick.workflows.sweep import settle, stopped_jobs
 
 POLL_SECONDS = 3.0
 
@@ -21,9 +22,12 @@ def follow(client: Client, prepared: Prepared, sources: list[str], idle: float |
             "A budget would be spent on the first epochs. With --watch, use --budget 0."
         )
     suite, run = prepared.draft.register(), client.run(prepared.name)
-    client.api.put_suite(run.id, suite)
+    stopped, info = stopped_jobs(client.api, run.id), client.api.put_suite(run.id, suite)
+    asked = info.suite
+    for note in [*info.warnings, *why_scored_again(prepared.existing, info)]:
+        client.api.reporter.note_once(note)
     api, scan = client.api, prepared.scan
-    watcher = Watcher(api, run.id, sources, scan.asked_axis, scan.in_place)
+    watcher = Watcher(api, run.id, sources, scan.asked_axis, scan.in_place, scan.start)
     api.reporter.status(f"Watching {', '.join(sources)}. Ctrl-C ends it, and prints the picks.")
     changed_at, said, pool = time.monotonic(), "", None
     try:
@@ -44,7 +48,7 @@ def follow(client: Client, prepared: Prepared, sources: list[str], idle: float |
     except KeyboardInterrupt:
         selection = api.select(SelectionRequest(run=run.id, allow_empty=True))
         return selection.model_copy(update={"problems": list(watcher.problems.values())})
-    return settle(client, run, list(watcher.problems.values()))
+    return settle(client, run, list(watcher.problems.values()), retry=stopped, suite=asked)
 
 
 def _status(run: RunInfo) -> str:

@@ -1,6 +1,7 @@
 """Give a run its suite: check the data, settle the protocols, and queue what is missing."""
 
 from collections import Counter
+from typing import Any
 
 from sqlalchemy import delete, exists, select
 
@@ -8,13 +9,15 @@ from histopick.errors import ConflictError, InputError
 from histopick.evaluation import planning
 from histopick.evaluation.review import overlap, review
 from histopick.schemas.datasets import Index, Manifest
-from histopick.schemas.settings import DEFAULT_REPEATS
+from histopick.schemas.readings import Reading, detected_in
+from histopick.schemas.runs import CheckpointUpdate
+from histopick.schemas.settings import DEFAULT_REPEATS, EncoderSettings
 from histopick.schemas.suites import Suite
 from histopick.text import truncated_list
 from histopick_registry.sending import read_index
 from histopick_store.access import Scope
 from histopick_store.database import insert
-from histopick_store.models import Evaluation, Metric, Run, Score, StoredSpec
+from histopick_store.models import Checkpoint, Evaluation, Metric, Run, Score, StoredSpec
 from histopick_store.pools import default_pool
 from histopick_store.reconcile import reconcile
 from histopick_store.results import colliding, computed_names
@@ -22,6 +25,7 @@ from histopick_store.results import colliding, computed_names
 
 def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
     db = scope.db
+    suite = suite.model_copy(update={"detected": _detected(scope, run, suite)})
     datasets = {name: scope.dataset_named(name) for name in suite.dataset_names()}
     manifests = {name: Manifest.model_validate(d.manifest) for name, d in datasets.items()}
 
@@ -66,6 +70,26 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
     db.flush()
     _require_distinct_names(scope, run)
     reconcile(db, run)
+
+
+def follow_reading(scope: Scope, run: Run, update: CheckpointUpdate) -> None:
+    """Plan the run anew if a new checkpoint has corrected what was assumed about its model."""
+    if not (run.suite and update.reading):
+        return
+    suite = Suite.model_validate(run.suite)
+    is_no_news = detected_in([update.reading], suite.branch, suite.detected) == suite.detected
+    if not (is_no_news and update.more_follow) and _detected(scope, run, suite) != suite.detected:
+        apply_suite(scope, run, suite)
+
+
+def _detected(scope: Scope, run: Run, suite: Suite) -> dict[str, Any]:
+    stored = select(Checkpoint.reading).filter_by(run_id=run.id).order_by(Checkpoint.epoch)
+    readings = [
+        Reading.model_validate(each) for each in scope.db.scalars(stored) if each is not None
+    ]
+    detected = detected_in(readings, suite.branch, suite.detected)
+    EncoderSettings.checked(detected, "The reading's corrections")
+    return detected
 
 
 def _require_distinct_names(scope: Scope, run: Run) -> None:

@@ -22,13 +22,17 @@ def averages_of(
     found = scope.db.execute(named.add_columns(Checkpoint).order_by(Run.id)).all()
     if not (found and selection.recommended):
         return []
-    table, averages = run_table(scope.db, run, options, resampled=True), []
+    table, averages = run_table(scope.db, run, options), []
     suite = Suite.model_validate(run.suite or {})
     for reference, mean in found:
         if ends := re.fullmatch(rf"avg:{re.escape(run.name)}@(\d+)\.\.(\d+)", mean.file):
             epochs = [epoch for epoch in table.weights if int(ends[1]) <= epoch <= int(ends[2])]
             # Otherwise the run's checkpoints have changed since.
-            if mean.how_read.source == suite.of_average([table.weights[e] for e in epochs]):
-                own = run_table(scope.db, reference, resampled=True)
+            is_current = mean.how_read.source == suite.of_average(
+                [table.weights[e] for e in epochs]
+            )
+            # Release 0.2.0 averaged those statistics, so that its scores are not the average's.
+            if is_current and not any(n.startswith("BatchNorm") for n in mean.how_read.notes):
+                own = run_table(scope.db, reference)
                 averages.append(judged(mean.file, epochs, table, selection.recommended.epoch, own))
     return [*filter(None, averages)]

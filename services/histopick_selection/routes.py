@@ -55,7 +55,7 @@ def get_comparison(
     with caller.transaction() as scope:
         runs = _named(scope, run)
         warnings = [w for name, own in runs.items() for w in unfinished(scope.db, own, name)]
-        tables = {name: run_table(scope.db, own, resampled=True) for name, own in runs.items()}
+        tables = {name: run_table(scope.db, own) for name, own in runs.items()}
     comparison = compare(tables, with_curves=curves)
     return comparison.model_copy(update={"warnings": warnings + comparison.warnings})
 

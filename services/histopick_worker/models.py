@@ -8,6 +8,7 @@ from torch import nn
 
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.embedding import Embedder
+from histopick.encoders.evidence import corrected, examined
 from histopick.encoders.features import Features
 from histopick.encoders.in_place import open_in_place
 from histopick.encoders.weights import Branch, EncoderWeights
@@ -39,6 +40,7 @@ def model_of(
         checkpoint = read_checkpoint(
             file, label, options, version=run.reader_version, is_private=True
         )
+        checkpoint = corrected(examined(checkpoint))  # a file that was uploaded as it is
         warnings = checkpoint.reading.warnings(protocol.encoder)
     branch = checkpoint.chosen(protocol.branch)
     if isinstance(branch.outline, Features):

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, field_validator
@@ -37,6 +39,21 @@ class Environment(Variables):
     @classmethod
     def _absolute(cls, home: Path) -> Path:
         return home.expanduser().absolute()
+
+    def token_for_url(self) -> str | None:
+        """Give the token that was set, or else that of this home's server on this machine."""
+        if self.token or not self.url:
+            return self.token
+        with suppress(OSError, ValueError):
+            url = urlsplit(self.url)
+            if url.hostname in ("127.0.0.1", "localhost", "::1"):
+                return serving_token_file(self.home, url.port or 80).read_text()
+        return None
+
+
+def serving_token_file(home: Path, port: int) -> Path:
+    """Name the file in which `histopick serve` leaves its token for the home's own commands."""
+    return home / "serving" / f"{port}.token"
 
 
 class Limits(Variables):

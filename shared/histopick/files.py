@@ -5,10 +5,12 @@ import hashlib
 import json
 import os
 import shutil
+import stat
+import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import filterfalse
@@ -79,6 +81,39 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         raise from_os_error(error, path) from None
 
 
+def write_together(folder: Path, files: Mapping[str, bytes], replacing: Sequence[str]) -> None:
+    """Put files in place of those named in `replacing`, so that old and new ones never mix.
+
+    The old files leave in reverse order before the new ones arrive in order, and an error undoes
+    it all. So only a kill during those few renames leaves a part, which lacks the last file.
+    """
+    is_new = not folder.exists()
+    staging = (folder.parent if is_new else folder) / f".{folder.name[:100]}{PARTIAL_SUFFIX}"
+    moves = [(staging, folder)]
+    if not is_new:
+        old = [name for name in reversed(replacing) if (folder / name).exists()]
+        moves = [(folder / name, staging / f"old {name}") for name in old]
+        moves += [(staging / name, folder / name) for name in files]
+    begun = []
+    try:
+        shutil.rmtree(staging, ignore_errors=True)  # a killed writer's
+        for name, content in files.items():
+            with atomic_write(staging / name) as file:
+                file.write(content)
+        for source, target in moves:
+            begun.append((source, target))
+            source.replace(target)
+    except BaseException as error:
+        for source, target in reversed(begun):
+            if not source.exists():
+                target.replace(source)
+        if isinstance(error, OSError):
+            raise from_os_error(error, folder) from None
+        raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def write_chunks(path: Path, chunks: Chunks) -> None:
     try:
         with path.open("wb") as file:
@@ -111,13 +146,34 @@ def remove_partial(files: Iterable[Path], seconds: float) -> list[int]:
     return sizes
 
 
+def make_home(home: Path) -> None:
+    """Make the home if it is new, and close it to other users unless it is shared on purpose.
+
+    A mode that a plain `mkdir` gives shows no purpose. The set-group-ID bit or an access list does,
+    though only for the group or the users that it names.
+    """
+    try:
+        home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        status = home.stat()
+        mode = stat.S_IMODE(status.st_mode)
+        if status.st_uid == os.geteuid() and mode & 0o777 in (0o755, 0o775):
+            has_a_list = sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(home)
+            home.chmod(mode & ~0o007 if mode & stat.S_ISGID or has_a_list else 0o700)
+    except OSError as error:
+        if not is_read_only(home):
+            raise from_os_error(error, f"HISTOPICK_HOME ({home})") from None
+
+
 def is_read_only(home: Path) -> bool:
     return home.is_dir() and not all(os.access(p, os.W_OK) for p in (home, *home.glob("*.db")))
 
 
 def cache_of(home: Path) -> Path:
     """A home that is read-only has a temporary one, for as long as this process."""
-    return Path(_temporary_cache().name) if is_read_only(home) else home / "cache"
+    if is_read_only(home):
+        return Path(_temporary_cache().name)
+    make_home(home)
+    return home / "cache"
 
 
 @cache

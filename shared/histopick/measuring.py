@@ -26,8 +26,8 @@ from histopick.encoders.placement import best_device
 from histopick.encoders.wrapped import (
     AnyEncoder,
     WrappedEncoder,
+    guessed_pixels,
     in_eval_mode,
-    pixel_statistics,
     without_wrappers,
 )
 from histopick.environment import Environment
@@ -66,6 +66,7 @@ def measure(
     rank_metrics: Iterable[str] | None = None,
     config: Config | None = None,
     group_regex: str | None = None,
+    no_groups: bool = False,
     skip_corrupt: bool = False,
 ) -> dict[str, float]:
     """Score one encoder, with no home or server. The numbers are those of `evaluate`.
@@ -92,6 +93,7 @@ def measure(
         rank_metrics: By default RankMe, LiDAR and α-ReQ.
         config: Settings, as a mapping or a TOML file.
         group_regex: Finds the patient or slide in a tile's name, so that splits keep them whole.
+        no_groups: Take the tiles as independent, whatever slides their names seem to give.
         skip_corrupt: Go on without unreadable images.
 
     Returns:
@@ -123,7 +125,7 @@ def measure(
             stack.enter_context(in_eval_mode(model))
             source: Model = _Live(bare := without_wrappers(model))
             if not (isinstance(bare, AnyEncoder) or suite.settings().encoder.mean):
-                whose = "timm's for its name" if pixel_statistics(bare).mean else "ImageNet's"
+                whose = "timm's for its name" if guessed_pixels(bare).mean else "ImageNet's"
                 folders.reporter.note(ASSUMED_PIXELS.format(whose))
             device = WrappedEncoder(model).like.device
         elif file:
@@ -139,7 +141,7 @@ def measure(
             name: PackedDataset(
                 sample.listing.source.name, packer.pack(sample), scratch.folder.joinpath
             )
-            for name, sample in folders.samples(suite, group_regex).items()
+            for name, sample in folders.samples(suite, options).items()
         }
         return _scores(
             source,
@@ -247,7 +249,7 @@ class _Live:
             raise InputError(f"A live module has its own {min(fixed)}. Leave it out of [encoder].")
         if getattr(getattr(self.module, "config", None), "mask_ratio", 0):
             raise InputError("This module masks its images. Set its config.mask_ratio to 0 first.")
-        pixels = pixel_statistics(self.module).model_dump(exclude_none=True) | given
+        pixels = guessed_pixels(self.module).model_dump(exclude_none=True) | given
         return Embedder(WrappedEncoder(self.module, **pixels), precision, is_live=True)
 
     def head(self) -> None:

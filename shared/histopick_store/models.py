@@ -145,6 +145,7 @@ class Run(Base):
     warnings: Mapped[list[str]] = mapped_column(default=list)
     advice: Mapped[dict[str, Any] | None]  # as of when no score was last due
     expects_more: Mapped[bool] = mapped_column(default=False)  # epochs, from a sweep under way
+    in_training: Mapped[bool] = mapped_column(server_default=false())  # by someone else's trainer
     reconcile_at: Mapped[datetime | None] = mapped_column(index=True)  # by the registry's upkeep
     created_at: Mapped[datetime] = _now()
 

@@ -26,11 +26,12 @@ def reconcile(
         _queue_votes(db, run, None)
         is_settled = not is_provisional(db, run)
     if is_settled:
-        selection = make_selection(table or run_table(db, run, resampled=True), assess=False)
+        selection = make_selection(table or run_table(db, run), assess=False)
         move_aliases(db, run, selection)
         run.advice = selection.advice.model_dump()
-    # While we train, every saved epoch would be the final one for a while.
-    _queue_held_out(db, run, is_settled and (run.training is None or run.training.finished))
+    # During training, every saved epoch would be the final one for a while.
+    is_trained = run.training.finished if run.training else not run.in_training
+    _queue_held_out(db, run, is_settled and is_trained)
 
 
 def reconcile_after(db: Session, job: Job) -> None:

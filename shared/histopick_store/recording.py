@@ -75,6 +75,7 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
     _write_scores(db, run, [checkpoint], columns, update.roles, {}, clear_gaps=True)
     if checkpoint.weights:
         run.expects_more = update.more_follow
+        run.in_training |= update.in_training
         run.reconcile_at = now(db) + PATIENCE_FOR_MORE if update.more_follow else run.reconcile_at
         reconcile(db, run, only=checkpoint)
     elif run.reconcile_at is None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from histopick.schemas.readings import Reading
 from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import EvaluationSpec, Suite
 from histopick.scores.outcome import BY_SITE, WORST_SITE
-from histopick.tables import names
+from histopick.tables import companions, names
 from histopick.tables.columns import make_columns, with_options
 from histopick.tables.table import MetricTable
 from histopick.text import listed
@@ -51,9 +52,7 @@ def colliding(run: Run, reported: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(reported) if names.key(name) in taken]
 
 
-def run_table(
-    db: Session, run: Run, options: TableOptions | None = None, *, resampled: bool = False
-) -> MetricTable:
+def run_table(db: Session, run: Run, options: TableOptions | None = None) -> MetricTable:
     if options and options.axis not in (None, run.axis):
         raise InputError(f"Run {run.name} was recorded by {run.axis}, so it has no other axis.")
     columns = (
@@ -84,19 +83,30 @@ def run_table(
     }
     unasked |= {row.epoch: "(pruned)" for row in rows if row.pruned}
     unasked |= {row.epoch: "(no weights)" for row in rows if not row.weights}
-    results = _add_computed(db, run, table, values, unasked, resampled) if run.evaluations else {}
+    results = _add_computed(db, run, table, values, unasked) if run.evaluations else {}
     _add_reported(db, run, table, values, {row_id: place for place, row_id in enumerate(ids)})
 
-    table.stated = with_options(table.stated, options, values) if options else table.stated
-    table.columns = make_columns(values, table.stated)
     evaluations = {e.metric_names[e.scoring.score]: e for e in run.evaluations}
-    for name, found in results.items() if resampled else ():
+    draws = {
+        name: (
+            _stacked([r.resampled if r else [] for r in found]),
+            _stacked([r.repeated if r else [] for r in found]),
+        )
+        for name, found in results.items()
+    }
+    table.stated = with_options(table.stated, options, values) if options else table.stated
+    described = _shared_datasets(run, values)
+    for name in draws:
+        described |= companions.noise_columns(name, values[name], *draws[name])
+    values |= {name: column for name, column in described.items() if name not in values}
+    table.columns = make_columns(values, table.stated)
+    for name, (resampled, repeated) in draws.items():
         table.columns[name] = replace(
             table.columns[name],
             protocol=EvaluationSpec.model_validate(evaluations[name].protocol.spec).measurement(),
             is_label_free=evaluations[name].scoring.role == "rank",
-            resampled=_stacked([result.resampled if result else [] for result in found]),
-            repeated=_stacked([result.repeated if result else [] for result in found]),
+            resampled=resampled,
+            repeated=repeated,
         )
     table.warnings = list(dict.fromkeys(table.warnings))
     return table
@@ -108,10 +118,9 @@ def _add_computed(
     table: MetricTable,
     values: dict[str, Array],
     unasked: dict[int, str],
-    resampled: bool,
 ) -> dict[str, list[Result | None]]:
     """Gives the results behind each main score. `unasked` says why some epochs have none due."""
-    results, causes = results_of(db, run, resampled=resampled), _causes_of_gaps(db, run)
+    results, causes = results_of(db, run, resampled=True), _causes_of_gaps(db, run)
     extras, behind = {}, {}
     for evaluation in run.evaluations:
         scoring, protocol = evaluation.scoring, evaluation.protocol_digest
@@ -132,18 +141,33 @@ def _add_computed(
         table.warnings += _result_warnings(evaluation.name, filter(None, found))
     values |= extras
     branches = {result.variant.partition(" ")[0] for result in results.values()}
-    table.branch = listed(sorted(branches)) or None
+    table.branch = listed(sorted(branches - {"model"} or branches)) or None  # a start has only that
     return behind
 
 
+def _shared_datasets(run: Run, values: dict[str, Array]) -> dict[str, Array]:
+    """Make the columns that say which benchmarks score the same tiles."""
+    by_tiles = defaultdict(list)
+    for evaluation in run.evaluations:
+        if evaluation.votes and evaluation.scoring.role != "rank":
+            name = evaluation.metric_names[evaluation.scoring.score]
+            by_tiles[evaluation.dataset.manifest["shards"][0]["digest"]].append(name)
+    shared = [own for own in by_tiles.values() if len(own) > 1]
+    return {
+        companions.dataset_column(name): np.where(np.isnan(values[name]), np.nan, number)
+        for number, own in enumerate(shared, start=1)
+        for name in own
+    }
+
+
 def _reading_warnings(run: Run, stored: Iterable[dict[str, Any] | None]) -> Iterator[str]:
-    distinct = {json.dumps(each | {"source": None}) for each in stored if each}
-    readings = [Reading.model_validate_json(each) for each in sorted(distinct)]
+    every = [json.dumps(each | {"source": None}) for each in stored if each]
+    readings = [Reading.model_validate_json(each) for each in dict.fromkeys(every)]
     overrides = (
         Suite.model_validate(run.suite).settings().encoder if run.suite and readings else None
     )
     for reading in readings:
-        yield from reading.warnings(overrides)
+        yield from reading.warnings(overrides, Reading.model_validate_json(every[-1]))
     if len({reading.architecture for reading in readings} - {None}) > 1:
         yield (
             "This run's checkpoints were not all read as the same architecture, so their scores "
@@ -172,7 +196,8 @@ def _result_warnings(name: str, results: Iterable[Result]) -> list[str]:
     for result in results:
         warnings += result.warnings
         variants.add(result.variant)
-    if len(variants) > 1:
+    branches = {variant.partition(" ")[0] for variant in variants} - {"model"}
+    if len(branches) > 1 or len({variant.partition(" ")[2] for variant in variants}) > 1:
         warnings.append(
             f"{name} was not measured alike on every checkpoint ({', '.join(sorted(variants))}), "
             "because the files differ in what they hold."

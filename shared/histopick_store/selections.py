@@ -21,7 +21,7 @@ def selection_of(
 ) -> Selection:
     # Read before the scores: a job that ends in between must not make old picks look final.
     provisional = is_provisional(db, run)
-    selection = make_selection(table := run_table(db, run, options, resampled=True), smooth=smooth)
+    selection = make_selection(table := run_table(db, run, options), smooth=smooth)
     selection.run, selection.branch, selection.provisional = run.name, table.branch, provisional
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
@@ -42,7 +42,7 @@ def selection_among(
         return selection_of(db, next(iter(runs.values())), options, smooth=smooth)
     is_due = any(is_provisional(db, run) for run in runs.values())
     caveats = [warning for name, run in runs.items() for warning in unfinished(db, run, name)]
-    tables = {name: run_table(db, run, options, resampled=True) for name, run in runs.items()}
+    tables = {name: run_table(db, run, options) for name, run in runs.items()}
     selection = choose(tables, lambda name: selection_of(db, runs[name], options, smooth=smooth))
     selection.provisional |= is_due
     selection.warnings += caveats

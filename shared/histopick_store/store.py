@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from sqlalchemy.orm import Session
 
-from histopick.errors import from_os_error
+from histopick.files import make_home
 from histopick_store import database, schema
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.catalogue import Blobs
@@ -30,10 +30,7 @@ class Store:
     def migrate(self) -> None:
         """Make or upgrade the tables and the bucket."""
         if not self.is_shared:
-            try:
-                self.settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
-            except OSError as error:
-                raise from_os_error(error, f"HISTOPICK_HOME ({self.settings.home})") from None
+            make_home(self.settings.home)
         with self.transaction() as db:
             schema.migrate(db.connection())
             if self.is_shared and self.settings.scaler_url:

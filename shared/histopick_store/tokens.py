@@ -42,15 +42,14 @@ def local_caller(store: Store) -> Caller:
         return Caller(store, team_named(db, LOCAL_TEAM), "admin", "the home's owner")
 
 
-def authenticate(
-    store: Store, secret: str | None, anonymous: Caller | None = None
-) -> Caller | None:
-    """`anonymous` answers for everyone until the first token is made."""
+def authenticate(store: Store, secret: str | None) -> Caller | None:
     with store.transaction() as db:
-        if anonymous and not any_made(db):
-            return anonymous
         token = db.connection().execute(_LIVE_TOKEN, {"hash": _hash(secret or "")}).first()
     return token and Caller(store, token.team_id, token.role, f"token {token.id} ({token.name})")
+
+
+def matches(given: str | None, secret: str) -> bool:
+    return secrets.compare_digest(_hash(given or ""), _hash(secret))
 
 
 def _hash(secret: str) -> str:

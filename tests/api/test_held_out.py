@@ -24,7 +24,7 @@ def report(lab, run, **scores):
 
 
 def test_held_out_tasks_follow_the_picks_and_have_no_vote(lab):
-    lab.add_dataset("luad")
+    lab.add_dataset("luad", seed=1, patient="donor")
     lab.set_suite(run := lab.add_run(), tiles=None, benchmarks={})
     for epoch in range(1, 5):
         lab.upload(run, epoch)
@@ -46,11 +46,8 @@ def test_held_out_tasks_follow_the_picks_and_have_no_vote(lab):
 
 
 def test_they_wait_for_scores_that_are_due_and_for_a_sweep_that_is_under_way(lab, run):
-    lab.add_dataset("luad", seed=1)
-    assert not any(
-        "held out." in w and "luad" in w
-        for w in lab.set_suite(run, held_out={"luad": "luad"})["warnings"]
-    )
+    lab.add_dataset("luad", seed=1, patient="donor")
+    lab.set_suite(run, held_out={"luad": "luad"})
     lab.call("PUT", f"/runs/{run}/checkpoints/2", json={"more_follow": True})
     lab.work()
     catch_up(lab.store)
@@ -58,8 +55,8 @@ def test_they_wait_for_scores_that_are_due_and_for_a_sweep_that_is_under_way(lab
     lab.call("POST", f"/runs/{run}/reconcile")
     lab.work()
     assert held_out_epochs(lab, run) == {2, lab.select(run)["picks"]["all_round"]["epoch"]}
-    warnings = lab.set_suite(run, held_out={"luad": "crc"})["warnings"]
-    assert "held_out_luad has tiles of the crc benchmark, so it is not held out." in warnings
+    suite = {"benchmarks": {"crc": "crc"}, "held_out": {"luad": "crc"}}
+    assert "not held out" in lab.refusal(422, "PUT", f"/runs/{run}/suite", json=suite)
 
 
 def test_a_comparison_keeps_protocols_apart(lab, run):

@@ -113,7 +113,7 @@ def test_averages_are_scored_beside_the_recommendation_and_exported(cli, tiles, 
     assert (
         "has 1 from 5 to 9" in cli("export", f"avg:{run}@5..9", "-o", tmp_path / "x", status=2).err
     )
-    cli("run", "rewind", run, "--to", 4)
+    cli("run", "rewind", run, "--to", 4, "--yes")
     assert [average["source"] for average in cli("select", run, "--json").json["averages"]] == [
         around["source"]
     ]

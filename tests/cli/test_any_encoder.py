@@ -1,6 +1,5 @@
 """Other models, other containers and steps, from the commands."""
 
-import json
 import sqlite3
 from contextlib import closing
 
@@ -165,7 +164,9 @@ def test_a_config_that_appears_changes_the_reading_aloud(cli, client, quick, tmp
     assert_same(histopick.encoders.load("late@1")(IMAGES), model(IMAGES))
 
 
-def test_an_older_run_keeps_its_reading_and_says_what_is_now_known(cli, client, quick, tmp_path):
+def test_an_older_run_keeps_its_digests_and_is_scored_as_its_files_now_read(
+    cli, client, quick, tmp_path
+):
     state = prefixed("backbone.", timm_vit(num_heads=4))
     saved(tmp_path, {"state_dict": state, "epoch": 1}, "plain/1.ckpt")
     saved(tmp_path, {"state_dict": state, "epoch": 1, "args": {"num_heads": 4}}, "older/1.ckpt")
@@ -175,6 +176,6 @@ def test_an_older_run_keeps_its_reading_and_says_what_is_now_known(cli, client, 
         database.execute("UPDATE runs SET reader_version = 1 WHERE id = ?", [run.id])
     older = cli("evaluate", tmp_path / "older", "--run", "older", *quick, "--json").json
     assert older["recommended"]["weights"] == guessed["recommended"]["weights"]
-    assert "now read differently, with heads = 4" in json.dumps(older["warnings"])
     newer = cli("evaluate", tmp_path / "older", *quick, "--json").json
     assert newer["recommended"]["weights"] != guessed["recommended"]["weights"]
+    assert older["table"] == newer["table"] != guessed["table"]

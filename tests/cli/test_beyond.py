@@ -73,11 +73,11 @@ def test_watch_then_use_export_and_prune_the_pick(cli, client, tmp_path, tiles, 
     assert "chosen again" in cli("select", "r", "--smooth").out
 
     assert "replaced" not in cli("export", "r", "-o", tmp_path / "other").err
-    cli("export", "r", "-o", tmp_path / "model")
+    cli("export", "r", "--pick=all_round", "-o", tmp_path / "model")
     assert f"# r, epoch {pick['epoch']}" in (tmp_path / "model/README.md").read_text()
     other = 1 + (pick["epoch"] == 1)
     assert "replaced" in cli("export", "r", "--epoch", other, "-o", tmp_path / "other").err
-    assert f"pick is epoch {pick['epoch']}" in (tmp_path / "other/README.md").read_text()
+    assert "recommended pick is epoch 4" in (tmp_path / "other/README.md").read_text()
     cli("embed", tmp_path / "other", tiles, "-o", tmp_path / "a.npz")
     cli("embed", f"r@{other}", tiles, "-o", tmp_path / "b.npz")
     exported, stored = (np.load(tmp_path / f"{name}.npz")["features"] for name in "ab")

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torchvision.transforms import Normalize
 
 import histopick
 from histopick.integrations import recorder
@@ -30,12 +31,31 @@ def test_lightning_logs_files_that_it_has_since_deleted(client, tiles, tmp_path,
     features = fit_lightning(tmp_path, callback, steps=6)
     checkpoints = client.api.checkpoints(client.run("lit").id)
     assert [(c.epoch, c.file, "crc" in c.results) for c in checkpoints] == [
+        (0, None, True),
         (2, None, True),
         (4, None, True),
         (6, "epoch=0-step=6.ckpt", True),
     ]
-    for step in (2, 6):
+    for step in (0, 2, 6):
         small.assert_same(histopick.encoders.load(f"lit@{step}")(small.IMAGES), features[step])
+
+
+def test_lightning_takes_what_its_files_lack_from_the_live_trainer(client, tiles, tmp_path):
+    from tests.trainers.with_callbacks import fit_lightning
+
+    (run := client.run("live")).set_suite(benchmarks={"crc": tiles, "later:few_shot": tiles})
+    callback = histopick.integrations.lightning.HistopickCallback("live", benchmarks={"crc": tiles})
+    shape, normalize = {"num_heads": 4, "act_layer": "quick_gelu"}, Normalize([0.7] * 3, [0.2] * 3)
+    features = fit_lightning(
+        tmp_path, callback, 2, shape, lambda batch: normalize(torch.stack(batch))
+    )
+    selection = run.select()
+    assert {*selection.recommended.trades} == {"crc_f1", "later_f1"}
+    assert "assumed" not in str(selection.warnings)
+    histopick.export("live", tmp_path / "model", epoch=2)
+    exported = histopick.encoders.load(tmp_path / "model")
+    small.assert_same(exported(small.IMAGES), features[2])
+    assert (exported.architecture.mean, exported.architecture.std) == ((0.7,) * 3, (0.2,) * 3)
 
 
 def test_the_trainer_logs_folders_that_it_has_since_deleted(client, tiles, tmp_path, held_up):
@@ -48,7 +68,7 @@ def test_the_trainer_logs_folders_that_it_has_since_deleted(client, tiles, tmp_p
     selection = client.run("hf").select()
     assert (selection.axis, selection.table["epoch"], None in selection.table["crc_f1"]) == (
         "step",
-        [2, 4],
+        [0, 2, 4],
         False,
     )
     expected = trainer.model.eval().vit(small.IMAGES).last_hidden_state[:, 0]
@@ -80,4 +100,7 @@ def test_two_ranks_log_once_and_both_stop_on_advice(client, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("histopick stops training") == 2
     assert sorted(file.read_text() for file in tmp_path.glob("rank*")) == ["2 2"] * 2
-    assert [c.epoch for c in client.api.checkpoints(client.run("lightning").id) if c.weights] == [2]
+    assert [c.epoch for c in client.api.checkpoints(client.run("lightning").id) if c.weights] == [
+        0,
+        2,
+    ]

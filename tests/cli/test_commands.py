@@ -48,9 +48,7 @@ def test_the_main_job(cli, checkpoints, suite, tmp_path):
     (tmp_path / "export.csv").write_text(cli("metrics", "export", "main [b]").out)
     from_file = cli("select", tmp_path / "export.csv", "--json").json
     assert from_file["table"] == selection["table"]
-    assert from_file["picks"]["all_round"] == pick | dict.fromkeys(
-        ["file", "weights", "confidence"]
-    )
+    assert from_file["picks"]["all_round"] == pick | dict.fromkeys(["file", "weights"])
 
     assert cli(*command, "--dry-run").out == "Nothing to compute.\n"
     assert cli(*command, "--json").json["picks"] == selection["picks"]
@@ -124,7 +122,6 @@ def test_one_model_is_scored_without_rank_tiles(cli, tiles, tmp_path):
     assert selection["table"]["epoch"] == [0]
     assert selection["table"]["crc_f1"][0] > 0.5
     assert not any("split by tile" in warning for warning in selection["warnings"])
-    assert "was grouped by --group-regex 'patient\\d'" in cli("evaluate", model, *flags[:2]).err
 
 
 def test_datasets_by_name(cli, checkpoints, tiles, tmp_path):
@@ -159,7 +156,7 @@ def test_imported_metrics(cli, checkpoints, suite, tmp_path):
     table.write_text("Epoch;Nuclei;RankMe\n0;0,5;10\n4;0,7;30\n8;0,6;20\n")
     cli("metrics", "import", "bare", table, "--segmentation", "nuclei")
     assert cli("select", "bare", "--json").json["picks"]["segmentation"]["epoch"] == 4
-    cli("run", "rewind", "bare", "--to", 3)
+    cli("run", "rewind", "bare", "--to", 3, "--yes")
     assert (
         cli("metrics", "export", "bare").out == "epoch,Nuclei [segmentation],RankMe\n0,0.5,10.0\n"
     )
@@ -215,12 +212,12 @@ def test_a_logged_file_brings_its_own_loss(client, tmp_path):
     assert run.metrics()["loss"] == [2.5]
 
 
-def test_a_new_config_names_what_it_drops(cli, checkpoints, suite, tmp_path):
+def test_a_new_config_names_what_the_run_keeps(cli, checkpoints, suite, tmp_path):
     (tmp_path / "fewer.toml").write_text("[lidar]\nviews = 3\n")
     command = ["evaluate", checkpoints / "checkpoint0000.pth", "--run", "reconfigured"]
     cli(*command, *suite)
     plan = cli(*command, "--config", tmp_path / "fewer.toml", "--dry-run")
-    assert "drops the run's lidar.tiles, repeats." in plan.err
+    assert "keeps its lidar.tiles, repeats from" in plan.err
 
 
 def test_names_cannot_drive_the_terminal(cli, tmp_path):

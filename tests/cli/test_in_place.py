@@ -74,7 +74,7 @@ def test_in_place_stores_no_weights_and_has_a_copys_identity(
     shutil.rmtree(client.api.home / "cache/embeddings")
     copied = cli("evaluate", folder, "--run", "lies", "--copy", "--json").json["table"]
     assert stored(client, "lies") == [True] * 3
-    assert {name: column[:2] for name, column in copied.items()} == table
+    assert all(copied[name][:2] == table[name] for name in table if "stderr" not in name)
 
 
 @pytest.mark.parametrize(("way", "first"), [("--in-place", 21), ("--copy", 31)])
@@ -137,9 +137,8 @@ def test_prune_lists_the_users_files_that_no_run_needs_and_leaves_them(cli, clie
         client.run("tidy").log_checkpoint(epoch=epoch, metrics={"a_f1": score, "rankme": 9 * score})
     replace_unseen(files[1], dino_checkpoint(52, seed=997))
     plan = cli("prune", "tidy", "--yes", "--json").json
-    assert {51, 52, 53} <= {*plan["epochs"]}
-    assert plan["files"] == [str(files[epoch - 51]) for epoch in plan["epochs"][2:]]
-    assert str(files[2]) in cli("prune", "tidy").out, "and again, once they are let go"
+    assert plan["epochs"] == []
+    assert plan["files"][:3] == [str(file) for file in files[2:5]]
     assert sorted(folder.iterdir()) == files
 
 

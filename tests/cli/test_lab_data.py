@@ -98,18 +98,12 @@ def test_columns_are_told_and_reach_the_outcomes(cli, checkpoints, table, tmp_pa
     assert "grade" in pandas.read_csv(tmp_path / "out/epoch9-crc-samples.csv")
 
 
-def test_what_would_inflate_a_score_is_told_once(cli, checkpoints, table, tiles, tmp_path):
+def test_a_split_that_leaks_throughout_is_refused(cli, table, tiles, tmp_path):
     table.assign(split=["train", "train", "test"] * 15).to_csv(tmp_path / "leak.csv", index=False)
-    assert "one group on both sides" in cli("dataset", "add", "leak", tmp_path / "leak.csv").err
     for split in ("train", "test"):
         shutil.copytree(tiles, tmp_path / "same" / split)
-    flags = ["--run", "same", "--benchmark", f"a={tmp_path / 'same'}", "--benchmark", "b=leak"]
-    result = cli("evaluate", checkpoints / "checkpoint0000.pth", *flags)
-    for finding in ("45 identical images are in both", "one group on both sides"):
-        assert (result.out + result.err).count(finding) == 1
-    kept = str(cli("select", "same", "--json").json["warnings"])
-    assert "45 identical images" in kept
-    assert "patient0" not in kept  # a run may be shared more widely than its data
+    for data in ([tmp_path / "leak.csv"], [tmp_path / "same", "--no-groups"]):
+        assert "too little is left" in cli("dataset", "add", "leak", *data, status=2).err
 
 
 def test_labels_that_are_no_classes_or_would_be_lost(cli, table, tiles, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 import histopick
+from histopick.datasets.images import read_image
 from tests import miniatures as small
 
 METHODS = {"robustness": "ri", "few_shot": "f1", "regression": "pearson", "survival": "cindex"}
@@ -33,7 +34,13 @@ def table(tmp_path):
 def test_every_task_votes_or_is_held_out_and_follows_its_columns(cli, checkpoints, table, tmp_path):
     data, config = tmp_path / "lab/tiles.csv", {"repeats": 2, "regression": {"targets": ["time"]}}
     flags = [f"--benchmark={method}:{method}={data}" for method in METHODS]
-    flags += [f"--benchmark=crc={data}", f"--held-out=os:survival={data}", "--tiles", data]
+    others = table.assign(path="other/" + table.path, patient="q" + table.patient)
+    others.to_csv(held_out := tmp_path / "lab/others.csv", index=False)
+    for path in table.path:
+        small.save_image(
+            tmp_path / "lab/other" / path, np.flipud(read_image(tmp_path / "lab" / path))
+        )
+    flags += [f"--benchmark=crc={data}", f"--held-out=os:survival={held_out}", "--tiles", data]
     flags += ["--rank-metrics", "rankme,stain_stability,patch_locality"]
     command = ["evaluate", checkpoints, "--run", "lab", *flags]
     command += ["--config", small.write_toml(tmp_path / "c.toml", **config)]
@@ -46,7 +53,7 @@ def test_every_task_votes_or_is_held_out_and_follows_its_columns(cli, checkpoint
     }
     last = {name: values[-1] for name, values in first["table"].items()}
     assert min(last[n] for n in ("robustness_ri", "regression_pearson", "survival_cindex")) > 0.65
-    assert last["survival_cindex"] in first["table"]["held_out_os_cindex"]
+    assert last["held_out_os_cindex"] > 0.65
     assert {"stain_stability", "patch_locality"} < last.keys()
     assert "only 22 events" in done.err, "which is said before the work"
 

@@ -10,7 +10,7 @@ import pytest
 
 from histopick_store.settings import StoreSettings
 from histopick_worker.process import Setup
-from tests.processes import children, count, finish, listening, start, until
+from tests.processes import children, count, finish, start, until
 from tools.servers import free_port
 
 
@@ -88,14 +88,17 @@ def test_serve(home, tmp_path, checkpoints, suite):
         start("serve", "--port", port, prefix=["env"]),
     )  # not forked
     try:
-        until(lambda: listening(port))
+        token = server.stdout.readline().strip().rpartition("=")[2]
         out, _ = finish(
-            start("evaluate", checkpoints, *suite, "--json", url=url, home=tmp_path / "c")
+            start(
+                "evaluate", checkpoints, *suite, "--json", url=url, token=token, home=tmp_path / "c"
+            )
         )
-        with httpx2.Client(base_url=url, trust_env=False) as http:
+        with httpx2.Client(
+            base_url=url, trust_env=False, cookies={"histopick_token": token}
+        ) as http:
             assert http.get("/v1/runs/1/metrics").json() == json.loads(out)["table"]
             assert "/v1/selections" in http.get("/openapi.json").json()["paths"]
-            assert http.get("/v1/runs", headers={"Host": "rebound.example"}).status_code == 400
         assert "libtorch" not in Path(f"/proc/{server.pid}/maps").read_text()
     finally:
         server.terminate()

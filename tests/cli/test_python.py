@@ -22,11 +22,7 @@ TABLE = {"step": [10, 20, 30], "rankme": [1, 3, 2], "<b>_f1": [0.5, 0.9, 0.6]}
 
 
 def scores_at(selection, row):
-    return {
-        name: column[row]
-        for name, column in selection.table.items()
-        if name not in ("epoch", "loss")
-    }
+    return {name: selection.table[name][row] for name in selection.metrics() if name != "loss"}
 
 
 def test_measure_gives_the_numbers_of_evaluate(client, checkpoints, tiles, tmp_path):
@@ -51,7 +47,7 @@ def test_a_logged_module_is_scored_as_it_runs(client, tiles, wrap, request):
     assert histopick.measure(model, **suite) == pytest.approx(scores_at(selection, 0), rel=1e-3)
 
 
-@pytest.mark.parametrize("changes", [{"act_layer": "relu"}, {"global_pool": "max"}])
+@pytest.mark.parametrize("changes", [{"act_layer": "mish"}, {"global_pool": "max"}])
 def test_a_module_that_would_be_stored_as_another_function_is_refused(client, changes):
     model, state = small.timm_vit(**changes).train(), torch.get_rng_state()
     with pytest.raises(InputError, match="would give other features"):

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas
 import pytest
 
 # Epoch: RankMe, α-ReQ, and F1 with the paper's head, as measured by an independent implementation.
@@ -31,12 +32,33 @@ def test_a_dino_run_on_the_kather_tiles(cli, real_data):
         real_data / f"checkpoints/dino-run/checkpoint{epoch - 1:04}.pth" for epoch in REFERENCE
     ]
     flags = ["--tiles", tiles, "--benchmark", f"k={tiles}", "--rank-metrics", "rankme,alpha_req"]
-    selection = cli("evaluate", *files, *flags, "--profile", "quick", "--json").json
+    selection = cli("evaluate", *files, *flags, "--profile", "quick", "--no-groups", "--json").json
     rankme, alpha, f1 = np.transpose(list(REFERENCE.values()))
     assert selection["table"]["rankme"] == pytest.approx(rankme, rel=0.01)
     assert selection["table"]["alpha_req"] == pytest.approx(alpha, rel=0.01)
     assert np.all(selection["table"]["k_f1"] > f1 - 0.06)
     assert selection["picks"]["all_round"]["file"] == "checkpoint0020.pth"
+
+
+def test_the_readmes_two_commands_test_on_whole_slides_and_export_the_answer(
+    cli, real_data, tmp_path
+):
+    tiles, run = (
+        real_data / "Kather_texture_2016_image_tiles_5000",
+        real_data / "checkpoints/dino-run",
+    )
+    best = cli("evaluate", run, "--run", "luad", f"--benchmark=crc={tiles}", "--json").json[
+        "recommended"
+    ]
+    assert cli("export", "luad", "-o", tmp_path / "best", "--json").json["epoch"] == best["epoch"]
+    cli("run", "download", "luad", "--epoch", best["epoch"], "-o", tmp_path)
+    tested = pandas.read_csv(next(tmp_path.glob("*samples.csv")))
+    slides = tested.path.str.extract(r"HE-(\d+)")[0]
+    # Slide 06 has every empty tile, so it always trains.
+    assert tested.groupby(slides).repeat.nunique().to_dict() == {
+        f"0{n}": 1 for n in (1, 2, 3, 4, 5, 7, 8)
+    }
+    assert len(tested) == sum("HE-06" not in file.name for file in tiles.glob("*/*.tif"))
 
 
 def test_a_held_out_task_on_other_source_slides_changes_no_pick(cli, real_data, tmp_path):

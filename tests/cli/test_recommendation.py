@@ -89,9 +89,12 @@ def test_aliases_held_out_tasks_export_compare_and_prune_follow_it(cli, client, 
     named, own = (histopick.encoders.load(s) for s in ("apart@recommended", folder / best["file"]))
     np.testing.assert_array_equal(*(next(model.parameters()).detach() for model in (named, own)))
 
-    assert "pass --pick recommended" in cli("export", "apart", "-o", tmp_path / "paper").err
+    assert (
+        "leave out --pick"
+        in cli("export", "apart", "--pick=all_round", "-o", tmp_path / "paper").err
+    )
     assert "recommends epoch 4 instead" in (tmp_path / "paper/README.md").read_text()
-    exported = cli("export", "apart", "--pick", "recommended", "-o", tmp_path / "ours", "--json")
+    exported = cli("export", "apart", "-o", tmp_path / "ours", "--json")
     assert exported.json["epoch"] == 4
     assert "recommends this checkpoint.** A clear gain" in (tmp_path / "ours/README.md").read_text()
 
@@ -106,7 +109,10 @@ def test_benchmarks_alone_are_evaluated_with_repeats(cli, client, checkpoints, t
     assert "need rank metrics" in output.err
     assert output.json["recommended"]["epoch"] in (1, 5, 9)
     assert "spread between seeds" in output.json["notes"][0]
-    assert "--pick recommended" in cli("export", "alone", "-o", tmp_path / "m", status=2).err
+    assert (
+        "Leave out --pick"
+        in cli("export", "alone", "--pick=all_round", "-o", tmp_path / "m", status=2).err
+    )
 
     once = cli(*command, "--config", write_toml(tmp_path / "once.toml", repeats=1)).json
     assert "spread between seeds" not in once["notes"][0]

@@ -9,7 +9,7 @@ import pytest
 
 import histopick
 from histopick.encoders import checkpoint
-from tests.miniatures import saved, timm_vit, write_dino_run
+from tests.miniatures import saved, timm_vit, write_class_folders, write_dino_run
 from tests.processes import count, finish, start, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -19,7 +19,8 @@ def test_shards_may_be_killed_and_overlap_and_are_gathered_whole(
     cli, client, tmp_path, suite, tiles, monkeypatch
 ):
     folder, results = write_dino_run(tmp_path / "run", range(1, 7)), tmp_path / "results"
-    sweep = ["evaluate", folder, *suite, "--held-out", f"other={tiles}", "--in-place"]
+    other = write_class_folders(tmp_path / "other", seed=1, patient="donor")
+    sweep = ["evaluate", folder, *suite, "--held-out", f"other={other}", "--in-place"]
     gather = [*sweep, "--results", results]
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     killed = start(*gather, "--shard", "0/2", home=tmp_path / "unused", url="http://127.0.0.1:9")

@@ -142,7 +142,9 @@ def test_wandb_gets_late_scores_on_an_axis_of_their_own_and_once(evaluate, tmp_p
         for r in records
         if r.HasField("history")
     ]
-    logged = sorted((row["histopick/step"], row["histopick/c%rc_f1"]) for row in rows)
+    logged = sorted(
+        (row["histopick/step"], row[name]) for row in rows if (name := "histopick/c%rc_f1") in row
+    )
     assert logged == [*zip([100, 500, 900], found["table"]["c%rc_f1"], strict=True)]
     assert ("histopick/*", "histopick/step") in {
         (r.metric.glob_name, r.metric.step_metric) for r in records

@@ -21,7 +21,10 @@ def test_an_average_equals_torchs(name, tmp_path, home, caplog):
     model = timm.create_model("test_resnet", num_classes=0).eval() if name else small.timm_vit()
     expected, files = AveragedModel(model, use_buffers=True), []
     for n in range(4):
-        expected.update_parameters(near(model, n))
+        for key, tensor in near(model, n).state_dict().items():
+            if "running_" in key:  # as in a fine-tune with frozen BatchNorm
+                tensor.fill_(1)
+        expected.update_parameters(model)
         files.append(small.saved(tmp_path, model.state_dict(), f"{n}.pth"))
     average = histopick.encoders.load("avg:" + ",".join(map(str, files)), model=name)
     small.assert_same(average(small.IMAGES), expected(small.IMAGES))
@@ -32,7 +35,6 @@ def test_an_average_equals_torchs(name, tmp_path, home, caplog):
     compared = [key for key in compared if key != "cls_token"]  # which gains its position
     assert len(compared) > 20
     small.assert_same({k: own[k] for k in compared}, {k: theirs[k] for k in compared}, 1e-6)
-    assert ("BatchNorm's running statistics were averaged" in caplog.text) == bool(name)
     assert "hardly like" not in caplog.text
     assert "are not used" not in caplog.text
 
@@ -66,3 +68,12 @@ def test_unlike_models_are_refused_and_strangers_told_of(tmp_path, home, caplog,
             histopick.encoders.load(f"avg:{source}")
     histopick.encoders.load("avg:a.pth,other.pth")
     assert "other.pth is hardly like" in caplog.text
+
+
+def test_batchnorm_statistics_are_never_averaged(tmp_path, home):
+    model, files = timm.create_model("test_resnet", num_classes=0), []
+    for n in range(2):
+        model(small.IMAGES)
+        files.append(str(small.saved(tmp_path, model.state_dict(), f"{n}.pth")))
+    with pytest.raises(histopick.InputError, match="BatchNorm statistics differ"):
+        histopick.encoders.load("avg:" + ",".join(files), model="timm:test_resnet")

@@ -99,20 +99,20 @@ def test_uneven_epochs_gaps_and_ties_give_no_crash(seed, scale, smooth):
     count = random.integers(2, 30)
     columns = {
         name: scale * random.integers(random.integers(1, 6), size=count)
-        for name in ("rankme", "f1", "aji")
+        for name in ("rankme", "a", "b")
     }
     columns = {
         name: np.where((random.random(count) < 0.1) & (np.arange(count) > 0), np.nan, c)
         for name, c in columns.items()
     }
     columns["epoch"] = np.cumsum(random.choice([1, 7, 10**6], count))
-    selection = histopick.select(columns, smooth)
+    selection = histopick.select(columns, smooth, classification="a", segmentation="b")
     best = selection.recommended
     assert best.epoch in best.tied
     assert best.interval[0] <= best.gain <= best.interval[1]
     for pick in selection.picks.values():
         if sure := pick.confidence:
-            assert pick.epoch in sure.tied
+            assert sure.tied == best.tied
             assert 0 <= sure.chance <= 1
             assert np.isfinite([*sure.gain.values()]).all()
 

@@ -93,7 +93,7 @@ def test_archives_that_lead_outside_or_are_cut_short(tmp_path):
 @pytest.mark.parametrize("form", ["zip", "tar"])
 def test_an_archives_name_gives_its_split(tmp_path, form):
     for seed, split in enumerate(("train", "test")):
-        small.write_class_folders(tmp_path / split, {"a": 2, "b": 2}, seed)
+        small.write_class_folders(tmp_path / split, {"a": 2, "b": 2}, seed, patient="tile")
         (tmp_path / split / ".DS_Store").write_text(split)
         shutil.make_archive(tmp_path / "both" / split, form, tmp_path / split)
         shutil.make_archive(tmp_path / "alike" / f"part{seed}", form, tmp_path / split)
@@ -161,6 +161,7 @@ def test_parquets_splits_columns_and_withheld_labels(tmp_path):
     folder, data = small.write_class_folders(tmp_path / "tiles", {"a": 2, "b": 2}), tmp_path / "hub"
     more = {"hospital": ["A", "a ", "B", None], "age": [1.5, 2, 3, 4]}
     containers.parquet(folder, data, "data/train-00000-of-00001.parquet", **more)
+    folder = small.write_class_folders(tmp_path / "others", {"a": 2, "b": 2}, 1, patient="donor")
     containers.parquet(folder, data, "data/validation-00000-of-00001.parquet", **more)
     containers.parquet(folder, data, "data/test-0.parquet", label=[-1] * 4, **more)
     dataset = packed(data, tmp_path)
@@ -174,7 +175,6 @@ def test_parquets_splits_columns_and_withheld_labels(tmp_path):
     }
     assert {*dataset.index.attributes["age"]} == {"1.5", "2", "3", "4"}
     assert "4 rows have no label" in str(about.notes)
-    assert "4 identical images are in both its training and its test split" in str(about.warnings)
 
 
 def test_parquet_manifests_and_metric_tables(tmp_path):

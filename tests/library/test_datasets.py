@@ -12,10 +12,11 @@ from histopick.datasets import packing
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packed import PackedDataset
 from histopick.datasets.packing import Packer
-from histopick.datasets.splits import partition
+from histopick.datasets.splits import partition, repeated_splits
 from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.datasets import Index
+from histopick.schemas.settings import SplitSettings
 from tests.miniatures import write_class_folders, write_tile
 from tests.tasks import FolderUploads, read_tile
 
@@ -170,7 +171,11 @@ def test_packing(tmp_path, monkeypatch):
 
     uploads.puts = 0
     sample = pack(most=20)
-    assert (sample.shards, sample.unpacked, uploads.puts) == (manifest.shards[:2], 25, 1)
+    assert (sample.shards, sample.unpacked, uploads.puts) == (
+        manifest.shards[:2],
+        25,
+        2,
+    )  # its index and fingerprints
     write_tile(folder / dataset.index.paths[0], seed=99)
     assert [a == b for a, b in zip(pack(most=20).shards, sample.shards, strict=True)] == [
         False,
@@ -199,12 +204,12 @@ def test_grouped_splits_keep_groups_whole_and_train_on_every_class(seed):
     random = np.random.default_rng(seed)
     groups = np.array([*random.integers(10, size=300), *[0] * 20]).astype(str)
     labels = [*random.choice(["a", "b"], 300), *["only in group 0"] * 20]
-    parts = partition(index(labels, groups=groups.tolist()), seed, 0.2, 0.2)
+    [parts] = repeated_splits(index(labels, groups=groups.tolist()), SplitSettings(), seed)
     sides = [set(groups[part]) for part in (parts.train, parts.validation, parts.test)]
     assert sum(map(len, sides)) == 10
     assert "0" in sides[0]
-    assert 0.1 < len(parts.test) / 320 < 0.3
-    assert parts.warnings == ["its test split has no only in group 0."]
+    assert 0.05 < len(parts.test) / 320 < 0.3
+    assert parts.warnings == ["its test splits have no only in group 0."]
 
 
 def test_given_splits_are_kept_and_validation_comes_out_of_training():
@@ -219,7 +224,7 @@ def test_given_splits_are_kept_and_validation_comes_out_of_training():
         (index("aaaaab"), r"the class 'b' has only one tile .*5\.png"),
         (index("aaaa"), "fewer than two classes"),
         (index("aabb"), "too few images for a validation part"),
-        (index("aaabbb", groups=list("111222")), "no group can be set aside"),
+        (index("aaabbb", groups=list("111222")), "no patient or slide can be set aside"),
         (index("aaab", splits=["train"] * 3 + ["test"]), "'b' has no training tile"),
     ],
 )

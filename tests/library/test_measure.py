@@ -159,7 +159,7 @@ def test_mistakes_are_named(tiles, changes, message):
 
 
 def saved_by_timm(folder):
-    model = timm.create_model("vit_tiny_patch16_224", depth=1)  # a classifier, and a mean of 0.5
+    model = timm.create_model("test_resnet")  # a classifier, and a mean of 0.5
     timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
     return model
 

@@ -17,7 +17,6 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.wrapped import WrappedEncoder
 from histopick.schemas.readings import ReadOptions
-from histopick.schemas.settings import EncoderSettings
 from tests.miniatures import IMAGES, assert_same, dino_head, prefixed, saved, shaken, timm_vit
 from tests.models import IN_TIMM, IN_TRANSFORMERS, features_of, miniature, save_with_config
 
@@ -196,8 +195,7 @@ def test_settings_count_unless_they_disagree_or_are_of_something_else(tmp_path):
     encoder = load(path)
     assert_same(encoder(IMAGES), model(IMAGES))
     assert (encoder.architecture.mean, encoder.architecture.std) == ((0.5,) * 3, (0.2,) * 3)
-    (warning,) = reading(path).warnings(EncoderSettings(pooling="class", activation="gelu"))
-    assert "assumed: norm_eps = 1e-06. If one is wrong, set it under [encoder]" in warning
+    assert reading(path).warnings() == []
     path = saved(tmp_path, {"model": model.state_dict(), "cfg": settings | {"heads": 2}})
     assert reading(path).assumed["heads"] == 1
 

@@ -188,8 +188,10 @@ def test_training_resumes_to_the_same_weights(tmp_path, monkeypatch, nuclei):
 
 def test_the_papers_decoder_overfits_a_few_real_tiles(tmp_path, real_data):
     pairs = [(i[:96, :96], m[:96, :96]) for i, m in real_training_pairs(real_data)][:3]
-    for split in ("train", "val", "test"):
-        for number, (image, labels) in enumerate(pairs):
+    for shade, split in enumerate(("train", "val", "test")):
+        for number, (pixels, labels) in enumerate(pairs):
+            image = pixels.copy()
+            image[0, 0] = shade  # or they would be left out as copies
             miniatures.save_image(tmp_path / f"data/{split}/images/{number}.png", image)
             miniatures.save_image(
                 tmp_path / f"data/{split}/masks/{number}.png", labels.astype(np.uint16)

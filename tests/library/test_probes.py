@@ -212,7 +212,7 @@ def test_regression_names_its_targets_and_what_is_none():
         regression.RegressionSettings(),
     )
     said = " ".join(regression.check(rows, settings, 0))
-    assert "its targets are Gene, x." in said
+    assert "its targets are Gene." in said
     assert "not every cell of typo is a number" in said
     chosen = regression.targets_of(rows, regression.RegressionSettings(targets=["gene"]))[0]
     assert [(name, values[1]) for name, values in chosen.items()] == [("Gene", 1.5)]
@@ -477,3 +477,15 @@ def test_a_small_cell_a_lone_slide_or_tight_clusters_do_not_spoil_the_index():
     features = np.hstack([9 * np.eye(3)[labels], np.eye(3)[sites]])[keep]
     outcome = robustness.evaluate(Given(features, rows), robustness.RobustnessSettings())
     assert (outcome.scores["ri"], "took more neighbours" in outcome.warnings[0]) == (1, True)
+
+
+def test_regression_leaves_out_places_and_ids_and_asks_about_a_patients_facts():
+    def targets(*names):
+        rows = index_of(30, dict.fromkeys(names, range(30)))
+        return [*regression.targets_of(rows, regression.RegressionSettings())[0]]
+
+    places = ("x", "Y", "array_row", "pxl_col_in_fullres", "tileX", "Unnamed: 0", "spot_id", "ID")
+    assert targets(*places, "ESR1", "MAX", "ID1", "ki67") == ["ESR1", "MAX", "ID1", "ki67"]
+    assert targets("x", "age") == ["age"]
+    with pytest.raises(InputError, match="unclear whether age should be predicted"):
+        targets("age", "ESR1")

@@ -189,17 +189,18 @@ def test_an_ignored_score_gets_no_substitute():
 
 
 @pytest.mark.parametrize(
-    ("names", "warns"),
+    ("names", "are_one"),
     [
         (["crc_f1_fold0", "crc_f1_fold1"], True),
         (["pcam/val/accuracy", "pcam/test/accuracy"], True),
         (["crc_f1_macro", "crc_f1_TUM"], True),
+        (["linear_f1_crc", "linear_f1_bach"], False),
         (["val/f1/crc", "val/f1/bach", "pannuke_20x_aji", "pannuke_40x_aji"], False),
     ],
 )
-def test_several_votes_for_one_dataset_get_a_warning(names, warns):
-    selection = histopick.select({name: [0, 1] for name in ["epoch", "rankme", *names]})
-    assert any("each vote" in warning for warning in selection.warnings) == warns
+def test_the_scores_of_one_dataset_share_a_vote(names, are_one):
+    selection = histopick.select({"epoch": [0, 1]} | {c: [n / 9, 1] for n, c in enumerate(names)})
+    assert any("share one vote" in note for note in selection.notes) == are_one
 
 
 NAMES = ["crc_f1", "crc_auc", "crc_acc", "rankme", "mine", "train_f1", "m_aji", "x_mse"]
@@ -271,10 +272,9 @@ def test_a_rows_split_and_benchmark_go_into_its_names(tmp_path, content):
 
 
 @pytest.mark.parametrize("scores", [(0.9, 1.2), (0.9, -3), (950, 800)])
-def test_doubtful_scores_are_left_as_they_are_with_a_warning(tmp_path, scores):
-    table = read(tmp_path, "epoch,f1\n1,{}\n2,{}".format(*scores))
-    assert table.columns["f1"].values.tolist() == list(scores)
-    assert f"{scores[1]} (epoch 2)" in table.warnings[0]
+def test_scores_that_are_neither_fractions_nor_percentages_are_refused(tmp_path, scores):
+    with pytest.raises(InputError, match=rf"{scores[1]} \(epoch 2\)"):
+        read(tmp_path, "epoch,f1\n1,{}\n2,{}".format(*scores))
 
 
 def test_each_column_has_its_own_decimal_mark(tmp_path):

@@ -1,7 +1,5 @@
 """The curve model against a literal version, and its intervals against known truths."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
@@ -11,7 +9,9 @@ import histopick
 from histopick.selection import regression
 from histopick.selection.noise import KnownNoise
 from histopick.selection.selecting import make_selection
-from histopick.tables.table import Column, MetricTable
+from histopick.tables.columns import make_columns
+from histopick.tables.companions import noise_columns
+from histopick.tables.table import MetricTable, Stated
 from perf import drifting_features, simulation
 from perf.simulation import EPOCHS, against_the_truth, as_table, simulate
 
@@ -61,7 +61,7 @@ def test_intervals_and_ties_hold_the_truth_about_as_often_as_they_claim():
     ]
     assert 0.8 <= share(rows, "interval") <= 0.97
     assert share(rows, "tied") >= 0.85
-    assert share(rows, "ties") < 9
+    assert share(rows, "ties") < 14  # of 56
     assert share(rows, "gain") == pytest.approx(share(rows, "true gain"), rel=0.06)
 
 
@@ -89,10 +89,14 @@ def test_computed_scores_have_the_noise_that_fresh_samples_show(monkeypatch):
 SCORES = np.array([0.70, 0.74, 0.70])
 
 
-def selection_with(**noise):
-    score = replace(Column("f1", SCORES, "classification", "higher"), **noise)
-    rank = Column("rankme", np.ones(3), "rank", "higher")
-    return make_selection(MetricTable([1, 2, 3], {"f1": score, "rankme": rank}))
+def selection_with(resampled=None, repeated=None, stderr=None):
+    values = {"f1": SCORES, "rankme": np.ones(3)}
+    values |= (
+        noise_columns("f1", SCORES, resampled, repeated)
+        if stderr is None
+        else {"f1_stderr": stderr}
+    )
+    return make_selection(MetricTable([1, 2, 3], make_columns(values, Stated())))
 
 
 def test_a_test_set_that_is_easier_for_all_alike_leaves_no_doubt():

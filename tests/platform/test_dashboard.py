@@ -38,7 +38,8 @@ def sweep(platform, tmp_path_factory):
     benchmarks["few:few_shot"] = folder / "sites.csv"
     with platform.client() as client:
         run = client.run(f"{MARKUP}run")
-        run.set_suite(tiles, benchmarks, held_out={"luad": tiles}, config=CONFIG)
+        others = write_class_folders(folder / "luad", {"a": 8, "b": 8}, seed=1, patient="donor")
+        run.set_suite(tiles, benchmarks, held_out={"luad": others}, config=CONFIG)
         for file in write_dino_run(folder / "run", [1, 2, 3]).iterdir():
             run.log_checkpoint(file.rename(file.with_name(MARKUP + file.name)), loss=1)
         for epoch, score in ((1, 0.9), (2, 0.1), (3, 0.1)):  # these decide the pick
@@ -88,6 +89,7 @@ def pick_on(page, name):
 def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, page):
     run, _ = sweep
     picks, others = run.select().picks, run.select(ignore=["x_f1", "y_f1", "z_f1"]).picks
+    recommended = run.select().recommended
     stored = platform.sql("SELECT count(*) FROM selections")
     assert page.evaluate("document.cookie") == ""
     page.get_by_role("link", name=run.name).click()
@@ -96,7 +98,7 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
     expect(page.locator(".chart.ready svg")).to_have_count(4)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download epoch").first.click()
-    assert digest_of_file(download.value.path()) == picks["all_round"].weights
+    assert digest_of_file(download.value.path()) == recommended.weights
 
     for name in ("x_f1", "y_f1", "z_f1", "nuclei_aji"):
         (switch := page.get_by_role("checkbox", name=name)).uncheck()

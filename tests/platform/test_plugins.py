@@ -46,7 +46,7 @@ def evaluate(checkpoints, tiles, tmp_path):
 
 
 def check(selection):
-    assert selection["columns"] == {
+    assert {name: role for name, role in selection["columns"].items() if "stderr" not in name} == {
         "crowding": "rank",
         "crc_error": "classification",
     }

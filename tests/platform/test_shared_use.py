@@ -173,8 +173,7 @@ def test_a_wrong_setting_stops_a_process_at_its_start(platform, home):
     )
 
 
-def test_beyond_loopback_even_a_home_demands_tokens(home):
-    # 127.0.0.2 stands in for a public address: it is not the loopback address that is trusted.
+def test_a_homes_server_takes_a_teams_token_too(home):
     server = start("serve", "--host", "127.0.0.2", "--port", port := free_port())
     try:
         until(lambda: listening(port, "127.0.0.2"))

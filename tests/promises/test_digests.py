@@ -4,6 +4,7 @@ The values in digests.json were computed by the release that first stored such a
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from histopick.evaluation.planning import plan
 from histopick.files import digest_of_file
 from histopick.memo import Memo
 from histopick.reporting import Reporter
-from histopick.schemas.datasets import Manifest
+from histopick.schemas.datasets import About, Manifest
 from histopick.schemas.suites import Suite
 from tests.miniatures import dino_checkpoint, save_image, timm_vit
 from tests.tasks import FolderUploads
@@ -86,13 +87,14 @@ def packed(kind, folder):
             save_image(data / split / "ab"[number % 2] / name, pixels)
     listing = read_dataset(data, labelled=kind != "tiles").as_kind([kind])
     sample = listing.sample(None)
-    sample = sample.grouped_by(r"patient\d") if kind == "split" else sample
+    sample = sample.grouped_by(r"patient\d") if kind == "split" else replace(sample, no_groups=True)
     return Packer(FolderUploads(folder), Memo(folder / "memo"), Reporter()).pack(sample)
 
 
 @pytest.mark.parametrize("kind", ["tiles", "classes", "resized", "split", "bags", "nuclei"])
 def test_datasets(kind, tmp_path):
     manifest = packed(kind, tmp_path)
+    manifest.about = About()  # which no score depends on
     found = [dataset_name(tmp_path / "data", manifest), *manifest.blobs()]
     assert found == GOLDEN["datasets"][kind]
 

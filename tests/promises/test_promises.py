@@ -10,6 +10,7 @@ import pytest
 import histopick
 from histopick.client.tiles import tile_batches
 from histopick.reporting import Reporter
+from histopick.schemas.selections import is_companion
 from histopick_cli.direct_training import train_here
 from histopick_store.backup.restoring import restore
 from histopick_store.settings import StoreSettings
@@ -27,6 +28,11 @@ def test_a_newer_servers_fields_are_passed_over(home, monkeypatch):
         (run := client.run("r")).set_suite(profile="quick")
         monkeypatch.setattr(httpx2.Response, "json", with_more)
         assert client.api.run_info(run.id).suite.profile == "quick"
+
+
+def scores(table):
+    """Without the columns of their noise, which earlier releases did not export."""
+    return {name: column for name, column in table.items() if not is_companion(name)}
 
 
 RELEASES = sorted(path.name[5:-7] for path in FOLDER.glob("home-*.tar.xz"))
@@ -47,7 +53,7 @@ def expected(request, home):
 def test_a_released_home_opens_whole_and_its_training_resumes(expected):
     with histopick.Client() as client, narrow_model:
         api, run = client.api, client.run("unfinished", create=False)
-        assert run.metrics() == expected["metrics"]
+        assert scores(run.metrics()) == expected["metrics"]
         stored = api.http.send("GET", f"/selections/{expected['selection']['id']}").json()
         assert all(stored[key] == expected["selection"][key] for key in ("table", "columns"))
         assert (
@@ -66,7 +72,7 @@ def test_a_released_home_opens_whole_and_its_training_resumes(expected):
 
         jobs = api.jobs(run.id)
         run.set_suite()  # planned by today's code
-        assert (run.metrics(), api.jobs(run.id)) == (expected["metrics"], jobs)
+        assert (scores(run.metrics()), api.jobs(run.id)) == (expected["metrics"], jobs)
 
         train_here(api, run.name)
         run.wait()
@@ -88,7 +94,7 @@ def test_other_models_sites_and_continued_runs_open(expected):
             run = client.run(name, create=False)
             jobs = client.api.jobs(run.id)
             run.set_suite()
-            assert (run.metrics(), client.api.jobs(run.id)) == (table, jobs)
+            assert (scores(run.metrics()), client.api.jobs(run.id)) == (table, jobs)
         features = histopick.encoders.load("copied@1")(IMAGE).detach()
         np.testing.assert_allclose(features, expected["features"], atol=1e-4)
         train_here(client.api, "begun")
@@ -105,7 +111,7 @@ def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
         selection = histopick.evaluate(
             folder / "copied", "r", None, benchmarks, results=folder / "results", client=client
         )
-        assert (selection.table, client.api.jobs()) == (expected["others"]["copied"], [])
+        assert (scores(selection.table), client.api.jobs()) == (expected["others"]["copied"], [])
 
 
 def test_a_released_home_moves_onto_postgresql(expected, home, servers):

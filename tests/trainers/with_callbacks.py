@@ -14,9 +14,10 @@ from tests.miniatures import IMAGES, timm_vit
 
 
 class Learner(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, shape):
         super().__init__()
-        self.backbone, self.features = timm_vit().train(), {}
+        self.backbone = timm_vit(**shape).train()
+        self.features = {0: self.backbone(IMAGES).detach()}
 
     def training_step(self, images, number):
         return self.backbone(images).square().mean()
@@ -28,12 +29,15 @@ class Learner(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-def fit_lightning(folder, callback, steps, **options):
+def fit_lightning(folder, callback, steps, shape=None, collate=None, **options):
     saving = ModelCheckpoint(folder, every_n_train_steps=2, save_last=True, save_weights_only=True)
     trainer = lightning.Trainer(
         max_steps=steps, accelerator="cpu", logger=False, callbacks=[callback, saving], **options
     )
-    trainer.fit(learner := Learner(), torch.utils.data.DataLoader(IMAGES.repeat(10, 1, 1, 1)))
+    trainer.fit(
+        learner := Learner(shape or {}),
+        torch.utils.data.DataLoader(IMAGES.repeat(10, 1, 1, 1), collate_fn=collate),
+    )
     return learner.features
 
 

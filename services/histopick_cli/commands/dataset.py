@@ -63,6 +63,7 @@ def add(
     mpp: Annotated[float | None, typer.Option(help="The images' micrometres per pixel.")] = None,
     config: suite_flags.Config = None,
     group_regex: options.GroupRegex = None,
+    no_groups: options.NoGroups = False,
     skip_corrupt: options.SkipCorrupt = False,
     as_json: options.Json = False,
 ) -> None:
@@ -74,6 +75,8 @@ def add(
     from histopick.slides.labelled import read_slide_set
 
     Named.checked({"name": name})  # before the packing
+    if no_groups and group_regex:
+        raise InputError("Give --group-regex or --no-groups, and not both.")
     if mpp is not None and not 0 < mpp < float("inf"):
         raise InputError(f"--mpp must be above 0, and is {mpp}.")
     if not unlabelled and (slides := read_slide_set(path.absolute(), None)):
@@ -85,7 +88,7 @@ def add(
         slides = _grouped(slides, group_regex)
         tiling = resolve("paper", evaluation_config(config) or {}).benchmark_slides
         with options.connect() as client:
-            manifest = SlidePacker(client.api, slides, tiling).pack()
+            manifest = SlidePacker(client.api, slides, tiling, no_groups).pack()
             return _show(client.api.create_dataset(name, manifest), as_json)
     listing = read_dataset(path.absolute(), labelled=not unlabelled)
     if class_masks and not listing.may_have_class_masks:
@@ -94,10 +97,14 @@ def add(
     listing = replace(listing, mpp=mpp or listing.mpp)
     is_bare = listing.kind == "tiles" and "unused" not in listing.columns.values()
     sample = listing.sample(max_tiles or (RankSettings().tiles if is_bare else None))
-    sample = _grouped(sample, group_regex)
+    sample = replace(_grouped(sample, group_regex), no_groups=no_groups)
     with options.connect() as client:
         api = client.api
-        for remark in [*audit.notes_on(sample), *audit.warnings_on(sample)]:
+        for remark in [
+            *audit.notes_on(sample),
+            *sample.separated.notes,
+            *audit.warnings_on(sample),
+        ]:
             api.reporter.note_once(remark)  # before the packing
         manifest = Packer(api.transfers, api.memo, api.reporter, skip_corrupt).pack(sample)
         return _show(api.create_dataset(name, manifest), as_json)

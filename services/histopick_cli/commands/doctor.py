@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from histopick.devices import default_device
 from histopick.errors import HistopickError, with_cause
+from histopick.files import make_home
 from histopick.schemas.teams import Identity
 from histopick.text import counted, truncated_list
 from histopick_cli import options
@@ -50,7 +51,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
     settings = StoreSettings()
 
     def home() -> str:
-        settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_home(settings.home)
         with tempfile.TemporaryFile(dir=settings.home):
             return f"{settings.home}, {decimal(shutil.disk_usage(settings.home).free)} free"
 

@@ -41,6 +41,14 @@ def evaluate(
     ] = None,
     benchmark: suite_flags.Benchmarks = None,
     held_out: suite_flags.HeldOut = None,
+    init: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CHECKPOINT",
+            help="The weights that training began from. They are a candidate too, at epoch or "
+            "step 0.",
+        ),
+    ] = None,
     branch: suite_flags.Branch = None,
     model: suite_flags.Model = None,
     key: suite_flags.Key = None,
@@ -63,6 +71,7 @@ def evaluate(
         ),
     ] = None,
     group_regex: options.GroupRegex = None,
+    no_groups: options.NoGroups = False,
     skip_corrupt: options.SkipCorrupt = False,
     budget: Annotated[
         int | None,
@@ -159,14 +168,15 @@ def evaluate(
     if (watch and results) or (shard and dry_run):
         raise InputError("--watch takes no --results, and --dry-run no --shard.")
     if shard:
-        share = score_share(checkpoints, suite, axis, placement, TerminalReporter())
+        share = score_share(checkpoints, suite, axis, init, placement, TerminalReporter())
         print_result(as_json, share, " ".join(share.notes))
         exit_with(share.problems)
     with options.connect() as client, placement.applied(client.api) as workers:
         runs = divide(client, checkpoints, run, suite)
         if dry_run:
             every = [
-                prepare(client, own, name, suite, axis, in_place) for name, own in runs.items()
+                prepare(client, own, name, suite, axis, in_place, init)
+                for name, own in runs.items()
             ]
             plan = together(
                 {each.name: estimate(each, workers, placement.results) for each in every}
@@ -175,13 +185,14 @@ def evaluate(
             exit_with([problem for each in every for problem in each.scan.problems])
         if not watch:
             show(
-                evaluate_with(client, runs, suite, axis, placement, average, log_to or []), as_json
+                evaluate_with(client, runs, suite, axis, init, placement, average, log_to or []),
+                as_json,
             )
         if len(runs) > 1:
             raise InputError("--watch follows one run. Start it once for each folder.")
         trackers = trackers_at(log_to or [], client.api.home)
         prepared = prepare(
-            client, checkpoints, next(iter(runs)), suite, axis, in_place, may_be_empty=True
+            client, checkpoints, next(iter(runs)), suite, axis, in_place, init, may_be_empty=True
         )
         selection = mirrored(
             client.api, prepared.name, trackers, lambda: follow(client, prepared, checkpoints, idle)

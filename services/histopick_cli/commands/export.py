@@ -1,6 +1,5 @@
 """`histopick export` and `histopick prune`"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,12 +7,12 @@ import typer
 from rich.filesize import decimal
 
 import histopick
-from histopick.errors import InputError
-from histopick.schemas.runs import CheckpointInfo, Prunable, Prune
+from histopick.schemas.common import from_reply
+from histopick.schemas.runs import LAST_COPY, CheckpointInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
 from histopick.text import counted, truncated_list
 from histopick_cli import options
-from histopick_cli.terminal import err, plain, print_result
+from histopick_cli.terminal import confirm, err, plain, print_result
 
 
 def export(
@@ -23,17 +22,17 @@ def export(
     ],
     pick: Annotated[
         AliasName,
-        typer.Option(help="`recommended` is histopick's choice. The others are the paper's picks."),
-    ] = "all_round",
+        typer.Option(help="Export one of the paper's picks, and not the recommended checkpoint."),
+    ] = "recommended",
     epoch: Annotated[
         int | None, typer.Option(min=0, help="Export this epoch, and not a pick.")
     ] = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Save a checkpoint's encoder for timm or transformers, with a card of how it was chosen.
+    """Save the recommended encoder for timm or transformers, with a card of how it was chosen.
 
-    Example: histopick export luad --pick recommended -o encoder
+    Example: histopick export luad -o encoder
     """
     with options.connect() as client:
         done = histopick.export(name, output, pick=pick, epoch=epoch, smooth=smooth, client=client)
@@ -44,39 +43,46 @@ def export(
 
 def prune(
     name: options.RunName,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    keep: Annotated[
+        list[int] | None,
+        typer.Option(metavar="EPOCH", min=0, help="Keep this checkpoint too. May be repeated."),
+    ] = None,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Delete histopick's copies of the checkpoints that were not chosen.
 
-    It keeps the recommended and picked ones, their ties and the last. All scores stay, and your
-    own files are never deleted.
+    It keeps the chosen ones, their ties, the last, and any whose own file has gone. All scores
+    stay, and your own files are never deleted.
     """
     with options.connect() as client:
-        run = client.api.run(name)
-        route = f"/runs/{run.id}/prune"
-        plan = client.api.http.fetch(Prunable, "GET", route)
+        run, http = client.api.run(name), client.api.http
+        route, checkpoints = f"/runs/{run.id}/prune", client.api.checkpoints(run.id)
+        # A server cannot see the files on this machine.
+        lost = [
+            c.epoch
+            for c in checkpoints
+            if c.location
+            and c.location.host
+            and not c.pruned
+            and c.location.condition() != "unchanged"
+        ]
+        reply = http.send("GET", route, params={"keep": [*(keep or ()), *lost]})
+        plan = from_reply(Prunable, reply.json())
+        plan.kept |= dict.fromkeys(lost, LAST_COPY)
+        plan.files = _still_there(plan.files, checkpoints)
         for reason in dict.fromkeys(plan.kept.values()):
             epochs = [epoch for epoch, why in plan.kept.items() if why == reason]
             err.print(plain(f"Keeping {run.axis} {truncated_list(epochs, 20)}, which {reason}."))
-        plan.files = _still_there(plan.files, client.api.checkpoints(run.id))
         amount = f"{counted(len(plan.epochs), 'checkpoint')} ({decimal(plan.bytes)})"
-        if plan.epochs and not plan.bytes:
-            err.print(
-                plain(
-                    "No disk space is freed, because histopick has no copy of these weights or "
-                    "another checkpoint shares it."
-                )
-            )
         if plan.epochs:
             err.print(plain(f"To free: {amount}: {run.axis} {truncated_list(plan.epochs, 60)}."))
-            if not (yes or sys.stdin.isatty()):
-                raise InputError(
-                    "Nothing was freed. Pass --yes, since there is no terminal to ask."
-                )
-            if not yes:
-                typer.confirm("Free them? This cannot be undone.", abort=True, err=True)
-            client.api.http.send("POST", route, Prune(epochs=plan.epochs))
+            if not plan.bytes:
+                err.print("No disk space is freed, because other checkpoints share these weights.")
+            if any(c.epoch in plan.epochs and not c.location for c in checkpoints):
+                err.print("They came from no file of yours, so histopick's copy is the only one.")
+            confirm("Free them?", yes=yes)
+            http.send("POST", route, Prune(epochs=plan.epochs))
     lines = [f"Freed {amount}."]
     if plan.files:
         size = decimal(sum(Path(file).stat().st_size for file in plan.files))

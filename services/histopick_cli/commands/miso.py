@@ -100,7 +100,7 @@ def run(
         api = client.api
         if model and not is_network:
             file = find_one_checkpoint(model)
-            weights = prepare_weights(api, file, ReadOptions())
+            weights = prepare_weights(api, file, ReadOptions(), is_for_a_run=False)
             for warning in weights.reading.warnings():
                 api.reporter.note(warning)
             request |= {"weights": weights.digest, "model": file.label, "branch": branch}

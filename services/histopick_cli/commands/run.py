@@ -1,5 +1,6 @@
 """`histopick run`"""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,9 +13,10 @@ from histopick.files import atomic_write, read_range
 from histopick.schemas.runs import AliasInfo, Rewind, RunInfo
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Sharing
+from histopick.text import truncated_list
 from histopick.wording import number
 from histopick_cli import options
-from histopick_cli.terminal import print_fields, print_json, print_result, print_table, say
+from histopick_cli.terminal import confirm, print_fields, print_json, print_result, print_table, say
 
 if TYPE_CHECKING:
     from histopick.client.api import Api
@@ -152,12 +154,16 @@ def _save_encoder(api: "Api", run: int, epoch: int, folder: Path) -> Path:
 def rewind(
     name: options.RunName,
     to: Annotated[int, typer.Option(metavar="EPOCH", min=0, help="The last epoch to keep.")],
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Forget the checkpoints after an epoch, as when training restarts from it."""
     with options.connect() as client:
         before = client.api.run_info(client.run(name, create=False).id)
         body = Rewind.checked({"to": to})
+        if later := [c.epoch for c in client.api.checkpoints(before.id) if c.epoch > to]:
+            what = f"{before.axis} {truncated_list(later, 20)}"
+            confirm(f"Forget {what}, with their stored weights and reported scores?", yes=yes)
         after = client.api.http.fetch(RunInfo, "POST", f"/runs/{before.id}/rewind", body)
     dropped = before.checkpoints - after.checkpoints
     print_result(as_json, after, f"Dropped {dropped} checkpoints after {after.axis} {to}.")
@@ -176,8 +182,11 @@ def share(
 
 
 @app.command()
-def delete(name: options.RunName, as_json: options.Json = False) -> None:
+def delete(name: options.RunName, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Delete a run with its jobs and selections. Your own files are not touched."""
     with options.connect() as client:
-        client.api.http.send("DELETE", f"/runs/{client.run(name, create=False).id}")
+        run = client.run(name, create=False)
+        # A script's `delete` says plainly enough what it means.
+        confirm(f"Delete {name}, with its stored weights?", yes=yes or not sys.stdin.isatty())
+        client.api.http.send("DELETE", f"/runs/{run.id}")
     print_result(as_json, {"deleted": name}, f"Deleted the run {name}.")

@@ -1,14 +1,18 @@
 """`histopick serve` and `histopick worker`"""
 
+import os
+import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Annotated, Literal, get_args
 
 import typer
 
 from histopick.devices import ALL_CORES, Device, default_device, usable_devices
+from histopick.environment import serving_token_file
 from histopick.errors import InputError
+from histopick.files import atomic_write, make_home
 from histopick.schemas.jobs import POOLS
 from histopick_cli import options
 from histopick_store.logs import log, log_as_json
@@ -27,22 +31,23 @@ def serve(
 ) -> None:
     """Serve the dashboard and the REST API.
 
-    It shows this machine's runs, and scores them too. With HISTOPICK_DATABASE_URL it is a server
+    It shows this machine's runs, scores them too, and prints a link that signs you in.
+    With HISTOPICK_DATABASE_URL it is a server
     of a shared platform.
     """
     import uvicorn
-    from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
     from histopick_cli.server import create_app, create_lone_dashboard
     from histopick_store import tokens
+    from histopick_store.access import Caller
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
     from histopick_worker.local import LocalWorkers
 
     log_as_json()
     settings, services = StoreSettings(), [only] if only else list(get_args(Service))
-    run = partial(
-        uvicorn.run,
+    configure = partial(
+        uvicorn.Config,
         host=host,
         port=port,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -51,7 +56,8 @@ def serve(
         ws="none",
     )
     if only == "dashboard":
-        run(create_lone_dashboard(settings))
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(configure(create_lone_dashboard(settings))).run()
         return
     if only and host not in LOOPBACK:
         settings.require("database_url")
@@ -63,8 +69,14 @@ def serve(
     if chosen:
         settings.default_pool = "gpu" if chosen[0].gpu else "cpu"
     store = Store(settings).open()
-    is_private = host in LOOPBACK and not store.is_shared
-    anonymous = tokens.local_caller(store) if is_private else None
+    make_home(settings.home)
+    # Whoever starts a home's server can read its files anyway. The token ends with the process.
+    owner, secret = None if store.is_shared else tokens.local_caller(store), secrets.token_urlsafe()
+
+    def authenticate(token: str | None) -> Caller | None:
+        if owner and tokens.matches(token, secret):
+            return owner
+        return tokens.authenticate(store, token)
 
     with ExitStack() as cleanup:
         checks: list[Callable[[], None]] = []
@@ -80,12 +92,20 @@ def serve(
             worker.wake()
         for check in checks:
             check()
-        app = create_app(
-            store, partial(tokens.authenticate, store, anonymous=anonymous), services, checks
-        )
-        if anonymous:  # keeps a web page from reaching this server under a name of its own
-            app.add_middleware(TrustedHostMiddleware, allowed_hosts=LOOPBACK)
-        run(app)
+        config = configure(create_app(store, authenticate, services, checks))
+        (listener := cleanup.enter_context(config.bind_socket())).listen()
+        if owner:
+            port = listener.getsockname()[1]
+            with atomic_write(token_file := serving_token_file(settings.home, port)) as file:
+                os.fchmod(file.fileno(), 0o600)
+                file.write(secret.encode())
+            cleanup.callback(token_file.unlink, missing_ok=True)
+            place = (
+                "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+            )
+            print(f"To sign in, open http://{place}:{port}/sign-in?token={secret}", flush=True)
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
 
 
 def worker(
@@ -133,7 +153,7 @@ def worker(
         log.warning(
             "%s This worker computes on the CPU, and takes no job of the gpu pool.", problem
         )
-    settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)  # its cache holds tiles
+    make_home(settings.home)  # its cache holds tiles
     work(Store(settings).open(), own, pool or pools_of(own), idle)
 
 

@@ -49,6 +49,7 @@ def train(
     profile: suite_flags.ProfileName = None,
     rank_metrics: suite_flags.RankMetrics = None,
     group_regex: options.GroupRegex = None,
+    no_groups: options.NoGroups = False,
     skip_corrupt: options.SkipCorrupt = False,
     queue: Annotated[
         bool,
@@ -75,7 +76,7 @@ def train(
     For several GPUs: torchrun --nproc-per-node N --no-python -- histopick train ...
     """
     from histopick.evaluation.drafting import SuiteOptions
-    from histopick.workflows.sweep import settle
+    from histopick.workflows.sweep import settle, stopped_jobs
 
     flags = {"model": model, "init": init}
     table = command_table(config, "train") | {k: v for k, v in flags.items() if v is not None}
@@ -88,6 +89,8 @@ def train(
     )
     with options.connect() as client:
         problems, source = [], config and f"{config}, [train]"
+        known = client.api.own_run(run)
+        stopped = stopped_jobs(client.api, known.id) if known else []
         register = partial(_register, client, run, tiles, table, source, key, suite, queue=queue)
         if queue:
             info = register()
@@ -113,7 +116,7 @@ def train(
                     problems.append(str(error))  # the epochs before it may still serve
             if not is_first:
                 return
-        show(settle(client, client.run(run), problems), as_json)
+        show(settle(client, client.run(run), problems, retry=stopped), as_json)
 
 
 def _register(

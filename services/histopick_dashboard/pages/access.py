@@ -14,13 +14,19 @@ COOKIE_SECONDS = 30 * 24 * 3600
 
 
 @router.get("/sign-in")
-async def sign_in_form(visit: Visit) -> Response:
+async def sign_in_form(visit: Visit, to: str = "/", token: str = "") -> Response:
+    """Show the form, unless the link that `histopick serve` prints has brought the token."""
+    if token:
+        return await _signed_in(visit, token, to)
     return visit.page("sign_in.html", is_refused=False)
 
 
 @router.post("/sign-in")
 async def sign_in(visit: Visit, to: str = "/") -> Response:
-    token = (await visit.form()).get("token", "").strip() or "none"
+    return await _signed_in(visit, (await visit.form()).get("token", "").strip() or "none", to)
+
+
+async def _signed_in(visit: Visit, token: str, to: str) -> Response:
     try:
         await visit.send("GET", "/me", token)
     except HTTPException as error:

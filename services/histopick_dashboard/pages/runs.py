@@ -120,7 +120,9 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
     computed = {
         n for e in info.evaluations for n in e.scoring.metric_names(e.name, e.votes).values()
     }
-    silent = [n for n, role in selection.columns.items() if role == "ignored" and n not in computed]
+    silent = [
+        n for n, role in selection.metrics().items() if role == "ignored" and n not in computed
+    ]
     place = found.location
     return visit.page(
         "checkpoint.html",

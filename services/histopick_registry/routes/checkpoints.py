@@ -29,6 +29,7 @@ from histopick_registry.sending import (
     read_whole,
     stream_response,
 )
+from histopick_registry.suites import follow_reading
 from histopick_store.access import Scope
 from histopick_store.blobs.catalogue import size_of
 from histopick_store.models import Checkpoint, Dataset, Evaluation, Result, Run
@@ -71,7 +72,9 @@ def record_checkpoint(
         run = scope.to_change(Run, run_id)
         verb = "replaced" if update.replace else "recorded"
         scope.record(f"{verb} epoch {epoch} of run {run.name}")
-        return _infos(scope.db, run, [record_epoch(scope.db, run, epoch, update)])[0]
+        checkpoint = record_epoch(scope.db, run, epoch, update)
+        follow_reading(scope, run, update)
+        return _infos(scope.db, run, [checkpoint])[0]
 
 
 @router.put("/runs/{run_id}/checkpoints/{epoch}/weights", openapi_extra=BINARY_BODY)
@@ -197,6 +200,7 @@ def _infos(db: Session, run: Run, checkpoints: Sequence[Checkpoint]) -> list[Che
             pruned=checkpoint.pruned,
             in_place=checkpoint.in_place,
             location=checkpoint.place,
+            reading=checkpoint.how_read if checkpoint.reading else None,
             results={
                 evaluation.name: _result_info(evaluation, result)
                 for evaluation in (run.evaluations if checkpoint.weights else ())

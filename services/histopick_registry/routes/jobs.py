@@ -102,10 +102,15 @@ def retry_job(caller: Authenticated, job_id: RowId) -> JobInfo:
 
 
 @router.post("/runs/{run_id}/reconcile", status_code=204)
-def reconcile_run(caller: Authenticated, run_id: RowId) -> None:
-    """Queue anything that the run lacks, and wake the workers."""
+def reconcile_run(caller: Authenticated, run_id: RowId, trained: bool = False) -> None:
+    """Queue anything that the run lacks, and wake the workers.
+
+    `trained` says that its training has ended, so that its held-out tasks can be scored.
+    """
     with caller.transaction() as scope:
-        reconcile_wholly(scope.db, scope.to_change(Run, run_id))
+        run = scope.to_change(Run, run_id)
+        run.in_training &= not trained
+        reconcile_wholly(scope.db, run)
 
 
 @router.get("/runs/{run_id}/progress")

@@ -61,7 +61,7 @@ def import_run(caller: Authenticated, body: RunImport) -> ImportReport:
 def _import(scope: Scope, run: Run, table: MetricImport) -> ImportReport:
     recorded, warnings = record_table(scope.db, run, table)
     scope.record(f"imported {truncated_list(table.columns)} into run {run.name}")
-    reconcile(scope.db, run, table=(whole := run_table(scope.db, run, resampled=True)))
+    reconcile(scope.db, run, table=(whole := run_table(scope.db, run)))
     roles = whole.roles()
     columns = {name: roles.get(name, "ignored") for name in table.columns}
     return ImportReport(checkpoints=recorded, columns=columns, warnings=warnings)

@@ -1,11 +1,13 @@
 """What follows from a run's picks: their aliases, and pruning."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
+from fastapi import Query
 from sqlalchemy import select
 
 from histopick.errors import NotFoundError
-from histopick.schemas.common import Page
+from histopick.schemas.common import Epoch, Page
 from histopick.schemas.runs import AliasInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
 from histopick_store import pruning
@@ -37,10 +39,14 @@ def get_alias(caller: Authenticated, run_id: RowId, pick: AliasName) -> AliasInf
 
 
 @router.get("/runs/{run_id}/prune")
-def get_prunable(caller: Authenticated, run_id: RowId) -> Prunable:
+def get_prunable(
+    caller: Authenticated,
+    run_id: RowId,
+    keep: Annotated[list[Epoch] | None, Query(description="Epochs to keep anyway.")] = None,
+) -> Prunable:
     """The epochs whose weights nothing needs."""
     with caller.transaction() as scope:
-        return pruning.prunable(scope.db, scope.get(Run, run_id))
+        return pruning.prunable(scope.db, scope.get(Run, run_id), keep or ())
 
 
 @router.post("/runs/{run_id}/prune", status_code=204)

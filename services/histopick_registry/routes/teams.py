@@ -23,8 +23,6 @@ def get_identity(caller: Authenticated) -> Identity:
 @router.post("/tokens", status_code=201, openapi_extra=needs("admin"))
 def create_token(caller: Authenticated, body: TokenCreate) -> NewToken:
     with caller.transaction() as scope:
-        if body.role != "admin" and not (caller.in_process or tokens.any_made(scope.db)):
-            raise ConflictError("The first token closes the server, so make it an admin's.")
         scope.db.get(Team, scope.team_id, with_for_update={"key_share": True})  # one at a time
         if body.unique and scope.db.scalar(
             scope.visible(Token).filter_by(name=body.name, revoked_at=None)

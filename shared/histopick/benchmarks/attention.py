@@ -40,7 +40,7 @@ def attention_probe(
 def _predict(bags: Bags, parts: Partition, settings: AttentionSettings) -> Predictions:
     fit = fit_attention_head(bags, parts, settings)
     validation, test = (
-        np.exp(fit.head.log_probabilities(bags, items)) for items in (parts.validation, parts.test)
+        np.exp(fit.head.log_probabilities(bags, items)) for items in (parts.tuning, parts.test)
     )
     return decisions(parts, validation, test, weight_decay=fit.weight_decay, epochs=fit.epochs)
 

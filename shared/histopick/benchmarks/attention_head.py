@@ -75,8 +75,8 @@ def fit_attention_head(
                 for item in batch.tolist():
                     (F.cross_entropy(head(bags[item])[0], labels[item]) / len(batch)).backward()
                 optimiser.step()
-            logs = head.log_probabilities(bags, parts.validation)
-            loss = -logs[np.arange(len(logs)), parts.labels[parts.validation]].mean()
+            logs = head.log_probabilities(bags, parts.tuning)
+            loss = -logs[np.arange(len(logs)), parts.labels[parts.tuning]].mean()
             on_epoch()
             if best is None or loss < best.validation_loss:
                 best = Fit(copy.deepcopy(head), decay, epoch, float(loss))

@@ -18,7 +18,7 @@ def decisions(parts: Partition, on_validation: Array, on_test: Array, **fit: Any
     """From a head's probabilities. The test labels set nothing."""
     threshold = None
     if len(parts.classes) == 2:
-        labels = parts.labels[parts.validation]
+        labels = parts.labels[parts.tuning]
         threshold = classification.youden_threshold(labels, on_validation[:, 1])
     values = {
         "labels": parts.labels[parts.test],

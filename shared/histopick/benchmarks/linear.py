@@ -38,7 +38,7 @@ def predict(
     scaler = StandardScaler().fit(features[parts.train])
     train, validation, test = (
         (scaler.transform(features[part]), parts.labels[part])
-        for part in (parts.train, parts.validation, parts.test)
+        for part in (parts.train, parts.tuning, parts.test)
     )
     head = fit_linear_head(train, validation, len(parts.classes), settings, parts.seed)
     predictions = decisions(

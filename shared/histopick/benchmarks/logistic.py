@@ -50,9 +50,9 @@ def logistic_probe(features: Array, index: Index, settings: LogisticSettings, se
 def _predict(features: Array, parts: Partition, settings: LogisticSettings) -> Predictions:
     scaler = StandardScaler().fit(features[parts.train])
     train, validation, test = (
-        scaler.transform(features[part]) for part in (parts.train, parts.validation, parts.test)
+        scaler.transform(features[part]) for part in (parts.train, parts.tuning, parts.test)
     )
-    correct = np.arange(len(validation)), parts.labels[parts.validation]
+    correct = np.arange(len(validation)), parts.labels[parts.tuning]
     best = max(
         path(train, parts.labels[parts.train], len(parts.classes), settings),
         key=lambda model: model.log_probabilities(validation)[correct].mean(),

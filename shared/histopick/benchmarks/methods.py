@@ -1,6 +1,7 @@
 """The built-in rank metrics and benchmarks. pyproject.toml registers them, as a plug-in's does."""
 
 from histopick.benchmarks.nuclei import planning
+from histopick.datasets.groups import known_group
 from histopick.datasets.splits import slide_splits
 from histopick.errors import InputError
 from histopick.evaluation.methods import Method, embeds_all
@@ -43,7 +44,7 @@ def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]
     slide_splits(index, settings, seed)
     return (
         []
-        if index.groups
+        if index.groups or known_group(index.paths[0])
         else [
             "it names no patients, so one patient's slides may be in both the training and the "
             "test "

@@ -132,9 +132,9 @@ class Api:
         columns: Columns = self.http.send("GET", f"/runs/{run}/metrics").json()
         return columns
 
-    def reconcile(self, run: int) -> None:
-        """Also says that no more epochs follow for now."""
-        self.http.send("POST", f"/runs/{run}/reconcile")
+    def reconcile(self, run: int, *, trained: bool = False) -> None:
+        """Say that no more epochs follow for now or, if it is `trained`, at all."""
+        self.http.send("POST", f"/runs/{run}/reconcile", params={"trained": trained})
 
     def progress(self, run: int) -> RunProgress:
         return self.http.fetch(RunProgress, "GET", f"/runs/{run}/progress")

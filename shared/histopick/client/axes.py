@@ -29,6 +29,9 @@ class Position(NamedTuple):
         return cls(epoch, step, step is not None and is_explained)
 
 
+START = Position(0, 0)  # of the weights that training began from, whatever their file stores
+
+
 def axis_for(
     positions: Sequence[Position],
     run: RunInfo | None,
@@ -42,7 +45,7 @@ def axis_for(
         return "step"
     if asked:
         return asked
-    placed = [position for position in positions if position[:2] != (None, None)]
+    placed = [each for each in positions if each[:2] != (None, None) and each is not START]
     if not known and placed and all(position.is_only_a_step for position in placed):
         return "step"
     has_steps = len({c.step for c in known} - {None}) == len(known)

@@ -1,6 +1,5 @@
 """Whether the files that a dataset was packed from are still as they were."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,13 +16,17 @@ def changed_since_packing(datasets: Iterable[DatasetInfo]) -> Iterator[str]:
     """A warning for each. Files that this machine does not have cannot be told of."""
     for dataset in datasets:
         if (origin := dataset.manifest.about.origin) and _has_changed(origin):
-            regex = f", and --group-regex {shlex.quote(r)}" if (r := origin.group_regex) else ""
             yield (
                 f"{origin.path} has changed since it was packed as {dataset.name}: its files' "
                 "names, sizes or times differ. The scores are still those of the old files. To "
                 "score the new ones, give its path again, with all of the run's other "
-                f"benchmarks{regex}."
+                "benchmarks."
             )
+
+
+def is_as_packed(origin: Origin, path: Path) -> bool:
+    """Tell whether a path is the one that a dataset was packed from, and is unchanged since."""
+    return Path(origin.path).resolve() == path.resolve() and not _has_changed(origin)
 
 
 def _has_changed(origin: Origin) -> bool:

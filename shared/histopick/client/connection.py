@@ -72,7 +72,7 @@ class EmbeddedServer(Protocol):
 
 class Connection:
     def __init__(self, environment: Environment) -> None:
-        url, token = environment.url, environment.token
+        url, token = environment.url, environment.token_for_url()
         self.embedded: EmbeddedServer | None = None
         if url is None:
             launch = entry_points(group="histopick.launchers")["embedded"].load()

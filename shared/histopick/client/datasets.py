@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from histopick.client.api import Api
+from histopick.client.changes import is_as_packed
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.environment import limits
@@ -15,11 +16,18 @@ from histopick.schemas.datasets import DatasetInfo, Manifest
 
 
 def locate(api: Api, data: Data) -> DatasetInfo | Path:
-    """A registered dataset of that name, or else a path."""
+    """Find a registered dataset of that name, or else a path. If both exist, they must agree."""
     might_be_name = isinstance(data, str) and data == Path(data).name and data != ".."
-    if might_be_name and api.datasets(str(data)):
-        return api.dataset(str(data))
     path = absolute(data)
+    if might_be_name and api.datasets(str(data)):
+        dataset = api.dataset(str(data))
+        origin = dataset.manifest.about.origin
+        if path.exists() and not (origin and is_as_packed(origin, path)):
+            raise InputError(
+                f"{data} is both a dataset and a path here, with other content. Write "
+                f"{dataset.team}/{data} for the dataset, or ./{data} for the path."
+            )
+        return dataset
     if not (data and path.exists()):
         with suppress(InputError):
             return api.dataset(os.fspath(data))  # TEAM/NAME
@@ -34,7 +42,8 @@ def dataset_name(source: Path, manifest: Manifest) -> str:
     stem = source.name[: limits().max_name_characters // 2]
     stem = "".join(c if c.isprintable() and c != "\\" else "_" for c in stem).strip()
     details = {"details": manifest.about.details} if manifest.about.details else {}
-    digest = digest_of(manifest.identity() | details)
+    opted_out = {"no_groups": True} if manifest.about.no_groups else {}
+    digest = digest_of(manifest.identity() | details | opted_out)
     return f"{stem}-{digest[:8]}"
 
 

@@ -30,6 +30,7 @@ class LoggedEpoch(Request):
     step_in_name: int | None = None
     weights_name: Name = "weights"  # of its copy, where the name tells how to read it
     update: CheckpointUpdate
+    live: Reading | None = None  # with what the trainer's own model and data showed
 
 
 class LoggedFile(NamedTuple):
@@ -71,7 +72,7 @@ def logged_file(api: Api, run: int, source: object, *, by_step: bool) -> Iterato
 def send_epoch(
     api: Api, logged: LoggedEpoch, path: Path | None, *, is_private_copy: bool = False
 ) -> None:
-    stated, update = logged.epoch_in_name, logged.update.model_copy()
+    stated, update = logged.epoch_in_name, logged.update.model_copy(update={"in_training": True})
     run = api.run_info(logged.run) if path or update.step is not None else None
     if path and run:
         file = CheckpointFile(path, update.file or "The logged weights")
@@ -82,6 +83,8 @@ def send_epoch(
         update.step = next((step for step in steps if step is not None), None)
         update.loss = weights.loss if update.loss is None else update.loss
         update.reading = update.reading or weights.reading
+        if logged.live:
+            update.reading = update.reading.with_evidence_of(logged.live)
         for warning in update.reading.warnings(run.suite.settings().encoder if run.suite else None):
             api.reporter.note_once(warning)
     epoch = stated if logged.epoch is None else logged.epoch

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from histopick.client.api import Api
 from histopick.client.epochs import LoggedEpoch, logged_file, send_epoch
+from histopick.client.rescoring import why_scored_again
 from histopick.client.spool import Spool
 from histopick.errors import ForbiddenError, InputError
 from histopick.schemas.common import MAX_VALUE
+from histopick.schemas.readings import Reading
+from histopick.schemas.runs import CheckpointUpdate
 from histopick.schemas.selections import (
     Axis,
     ColumnNames,
@@ -54,6 +57,7 @@ class Run:
         budget: int | None = None,
         config: "Config | None" = None,
         group_regex: str | None = None,
+        no_groups: bool = False,
         skip_corrupt: bool = False,
     ) -> None:
         """Say what every checkpoint is evaluated on. Whatever is omitted stays as it is.
@@ -61,16 +65,17 @@ class Run:
             >>> run.set_suite("tiles", {"crc": "tiles"}, profile="quick", rank_metrics=["rankme"])
 
         `tiles`, `benchmarks`, `held_out`, `profile`, `branch`, `model`, `key`, `rank_metrics`,
-        `mpp`, `budget`, `config`, `group_regex` and `skip_corrupt` are the options of
+        `mpp`, `budget`, `config`, `group_regex`, `no_groups` and `skip_corrupt` are the options of
         `histopick.evaluate`. `model` and `key` apply to what is logged from then on.
         """
         from histopick.client.suites import draft_suite  # brings the image libraries
         from histopick.evaluation.drafting import SuiteOptions
 
-        draft = draft_suite(
-            self._api, self._api.run_info(self.id).suite, SuiteOptions.among(locals())
+        options, before = SuiteOptions.among(locals()), self._api.run_info(self.id)
+        info = self._api.put_suite(
+            self.id, draft_suite(self._api, before.suite, options).register()
         )
-        for warning in self._api.put_suite(self.id, draft.register()).warnings:
+        for warning in [*info.warnings, *why_scored_again(before, info)]:
             self._api.reporter.note(warning)
 
     def log_checkpoint(
@@ -115,16 +120,24 @@ class Run:
             "roles": roles or {},
             "replace": replace,
         }
-        by_step = epoch is None and step is not None
-        with logged_file(self._api, self.id, path, by_step=by_step) as file:
-            entry = {"epoch": epoch, "epoch_in_name": file.epoch, "step_in_name": file.step}
-            update |= {"file": file.label, "reading": file.reading, "location": file.location}
-            logged = LoggedEpoch.checked(entry | {"run": self.id, "update": update})
-            if all(value is None for value in (epoch, step, file.label, file.epoch, file.step)):
-                raise InputError("log_checkpoint needs an epoch or a step.")
-            self._record(logged, file.path)
+        self._record(path, epoch, CheckpointUpdate.checked(update))
 
-    def _record(self, logged: LoggedEpoch, weights: Path | None) -> None:
+    def _record(
+        self, source: object, epoch: object, update: CheckpointUpdate, live: Reading | None = None
+    ) -> None:
+        by_step = epoch is None and update.step is not None
+        with logged_file(self._api, self.id, source, by_step=by_step) as file:
+            entry = {"epoch": epoch, "epoch_in_name": file.epoch, "step_in_name": file.step}
+            found = {"file": file.label, "reading": file.reading, "location": file.location}
+            entry |= {"run": self.id, "update": dict(update) | found, "live": live}
+            logged = LoggedEpoch.checked(entry)
+            if all(
+                each is None for each in (epoch, update.step, file.label, file.epoch, file.step)
+            ):
+                raise InputError("log_checkpoint needs an epoch or a step.")
+            self._send(logged, file.path)
+
+    def _send(self, logged: LoggedEpoch, weights: Path | None) -> None:
         if self._api.http.embedded:
             send_epoch(self._api, logged, weights)
         else:
@@ -132,6 +145,8 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when no job of the run is queued or running.
+
+        This marks the end of training, which the held-out tasks wait for.
 
             >>> run.wait(timeout=600)
 
@@ -141,8 +156,8 @@ class Run:
         if not isinstance(timeout, Real | None):
             raise InputError(f"The timeout must be a number of seconds, and is {timeout!r}.")
         self._spool.flush()
-        if self._api.http.embedded:  # starts its worker on what an earlier process left
-            self._api.reconcile(self.id)
+        if self._may_log:  # which also starts a home's worker on what an earlier process left
+            self._api.reconcile(self.id, trained=True)
         state = self._api.progress(self.id)
         if state.finished:
             return

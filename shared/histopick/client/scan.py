@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from histopick.client.api import Api
-from histopick.client.axes import Position, axis_for, go_by_step
+from histopick.client.axes import START, Position, axis_for, go_by_step
 from histopick.client.weights import (
     Numbers,
     Weights,
@@ -20,6 +20,7 @@ from histopick.client.weights import (
     location_of,
     prepare_weights,
     reader_of,
+    reading_of,
     stored_position,
 )
 from histopick.encoders.discovery import PREFIXES, STORED
@@ -31,7 +32,7 @@ from histopick.filenames import EPOCH
 from histopick.files import digest_of
 from histopick.schemas.common import MAX_EPOCH
 from histopick.schemas.locations import Location
-from histopick.schemas.readings import ReadOptions
+from histopick.schemas.readings import Reading, ReadOptions
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.schemas.suites import Suite
@@ -62,6 +63,7 @@ class CheckpointScan:
     is_whole: bool = True  # so that a lone file may do without an epoch
     is_a_share: bool = False  # a shard's, which leaves the files without an epoch to the gathering
     pruned: Collection[str | None] = ()  # weights that the run has let go of, and is not sent again
+    start: CheckpointFile | None = None  # the one of the files that training began from
     _has_guessed: bool = False
 
     @property
@@ -73,13 +75,28 @@ class CheckpointScan:
         return reader_of(self.run)[1]
 
     @cached_property
-    def axis(self) -> Axis:
-        positions = []
+    def positions(self) -> dict[CheckpointFile, Position]:
+        positions = {}
         for file in self.files:
             with suppress(InputError):  # reading its weights will tell of it
-                positions.append(Position.of(file, stored_position(self.api, file, self.version)))
+                positions[file] = self._position(
+                    file, stored_position(self.api, file, self.version)
+                )
+        return positions
+
+    @cached_property
+    def axis(self) -> Axis:
         known = self.api.checkpoints(self.run.id) if self.run else []
-        return axis_for(positions, self.run, known, self.asked_axis)
+        return axis_for([*self.positions.values()], self.run, known, self.asked_axis)
+
+    @cached_property
+    def last_reading(self) -> Reading | None:
+        """How the most trained file is read, which shows its model best."""
+        order = {file: (at.epoch or 0, at.step or 0) for file, at in self.positions.items()}
+        for file in sorted(order, key=order.__getitem__, reverse=True):
+            with suppress(InputError):  # reading its weights will tell of it
+                return reading_of(self.api, file, self._options_of(file), self.version)
+        return None
 
     def epochs(self, *, upload: bool = True) -> Iterator[SavedEpoch]:
         seen: dict[int, SavedEpoch] = {}
@@ -103,6 +120,23 @@ class CheckpointScan:
                     self.problems.append(str(error))
                 progress.advance(1)
 
+    def require_room_for_the_start(self) -> None:
+        """Refuse a start whose place a trained checkpoint has, as when epochs count from 0."""
+        for file, at in self.positions.items() if self.start else ():
+            if file != self.start and getattr(at, self.axis) == 0 and self.start:
+                digests = {
+                    prepare_weights(
+                        self.api, f, self._options_of(f), self.version, upload=False
+                    ).digest
+                    for f in (file, self.start)
+                }
+                if len(digests) > 1:
+                    raise InputError(
+                        f"--init puts {self.start.label} at {self.axis} 0, and {file.label} is "
+                        "there too. If that is the start, leave out --init. Otherwise number the "
+                        "files from 1, or put each one's step in its name."
+                    )
+
     def take_axis(self) -> None:
         """Renumber the run's checkpoints, if these files make it go by step."""
         if self.run and self.axis == "step":
@@ -120,6 +154,18 @@ class CheckpointScan:
             except InputError as error:
                 self.problems.append(f"{saved.file.path}: {error}")
         return taken
+
+    def _position(self, file: CheckpointFile, stored: Numbers) -> Position:
+        return START if file == self.start else Position.of(file, stored)
+
+    def _options_of(self, file: CheckpointFile) -> ReadOptions:
+        """The start is often a published model, which has nothing at the run's key."""
+        if file == self.start and self.options.key:
+            try:
+                reading_of(self.api, file, self.options, self.version)
+            except InputError:
+                return ReadOptions(model=self.options.model)
+        return self.options
 
     def _announce_large_copy(self) -> None:
         new = [file for file in self.files if not (file.is_in_a_cache or self._is_stored(file))]
@@ -158,7 +204,7 @@ class CheckpointScan:
         location: Location | None,
     ) -> Weights | None:
         """None if they were pruned."""
-        prepare = partial(prepare_weights, self.api, file, self.options, self.version)
+        prepare = partial(prepare_weights, self.api, file, self._options_of(file), self.version)
         if self.pruned and prepare(upload=False).digest in self.pruned:
             return None
         if self.in_place and not location:
@@ -172,7 +218,8 @@ class CheckpointScan:
                 f"{file.path} is {weights.model}, but {first.file.path} is "
                 f"{first.model}; only the second is used. Make them separate runs."
             )
-        for warning in weights.reading.warnings(self.suite.settings().encoder):
+        last = self.last_reading if len(self.files) > 1 else None
+        for warning in weights.reading.warnings(self.suite.settings().encoder, last):
             self.api.reporter.note_once(warning)
         return weights
 
@@ -185,13 +232,14 @@ class CheckpointScan:
         losses: Callable[[Path], dict[int, float]],
     ) -> SavedEpoch:
         is_in_the_log = weights.epoch is not None and self.axis == "epoch"
+        loss = (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss)
         is_its_own = self.run and file.label.startswith(f"{self.run.name}@")  # and so no file
         update = {
             "weights": weights.digest,
             "file": None if is_its_own else printable(file.label),
-            "step": number if self.axis == "step" else Position.of(file, weights).step,
+            "step": number if self.axis == "step" else self._position(file, weights).step,
             "axis": "step" if self.axis == "step" else None,
-            "loss": (losses(file.path.parent) if is_in_the_log else {}).get(number, weights.loss),
+            "loss": None if file == self.start else loss,  # which was another training's
             "reading": weights.reading.model_copy(
                 update={"source": file.source or weights.reading.source}
             ),
@@ -202,6 +250,8 @@ class CheckpointScan:
         return SavedEpoch(number, file, weights.size, weights.model, checked)
 
     def _number(self, file: CheckpointFile, stored: Numbers, repeats: bool) -> int | None:
+        if file == self.start:
+            return 0
         axis, position = self.axis, Position.of(file, stored)
         number = position.epoch if axis == "epoch" else position.step
         is_bare = number is None and (stored.epoch is None or self.asked_axis == "step")

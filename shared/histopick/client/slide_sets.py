@@ -10,12 +10,13 @@ from pydantic import BaseModel
 from histopick.client.api import Api
 from histopick.client.slides import SAMPLE_SHARD_TILES, Tiler
 from histopick.datasets import audit
+from histopick.datasets.leaks import Separated, separated
 from histopick.datasets.listing import Item, index_of
 from histopick.datasets.packing import about
 from histopick.datasets.slide import open_slide
 from histopick.errors import InputError
 from histopick.files import digest_of
-from histopick.schemas.datasets import DatasetKind, Manifest, Shard, TiledSlide
+from histopick.schemas.datasets import DatasetKind, Index, Manifest, Shard, TiledSlide
 from histopick.schemas.settings import TilingSettings
 from histopick.schemas.slides import TILING_VERSION, TileSettings
 from histopick.slides.labelled import LabelledSlide, SlideSet
@@ -43,6 +44,7 @@ class SlidePacker:
     api: Api
     found: SlideSet
     tiling: TilingSettings
+    no_groups: bool = False
 
     @property
     def kind(self) -> DatasetKind:
@@ -94,7 +96,7 @@ class SlidePacker:
         return notes + [note for counts in self.counts.values() for note in counts.notes], warnings
 
     def pack(self) -> Manifest:
-        tiler, wanted, remarks = Tiler(self.api), {}, self.remarks()
+        tiler, wanted, (notes, warnings) = Tiler(self.api), {}, self.remarks()
         for name in self.counts:
             slide, settings = self.found.slides[name], self._settings()
             if slide.regions:
@@ -115,10 +117,18 @@ class SlidePacker:
             items = [
                 i._replace(group=self._group_of(str(i.group))) for _, its in pieces for i in its
             ]
-        index, put, entries = index_of(items), self.api.transfers.put, [s.entry() for s in tiled]
-        manifest = self._manifest(shards, entries, items, put(index.to_bytes()))
-        manifest.about = about(index, put, self.found.columns, *remarks, self.found.origin())
+        found, put = self.separate(items), self.api.transfers.put
+        index, notes = found.index, notes + found.notes
+        for note in found.notes:
+            self.api.reporter.note_once(note)
+        manifest = self._manifest(shards, [s.entry() for s in tiled], index, put(index.to_bytes()))
+        manifest.about = about(index, put, self.found.columns, notes, warnings, self.found.origin())
+        manifest.about.is_separated, manifest.about.no_groups = True, self.no_groups
         return manifest
+
+    def separate(self, items: list[Item]) -> Separated:
+        columns = {} if self.found.group_regex else self.found.columns
+        return separated(index_of(items), self.found.source.name, columns, no_groups=self.no_groups)
 
     def preview(self) -> Manifest:
         """The manifest without the work."""
@@ -129,7 +139,8 @@ class SlidePacker:
             slides.append(
                 TiledSlide(name=name, tiles=tiles, thumbnail=digest, scale=1, coordinates=digest)
             )
-        return self._manifest(shards, slides, self.items(), digest_of([s.digest for s in shards]))
+        index = self.separate(self.items()).index
+        return self._manifest(shards, slides, index, digest_of([s.digest for s in shards]))
 
     def _group_of(self, slide: str) -> str:
         return self.found.slides[slide].item.group or slide
@@ -162,7 +173,7 @@ class SlidePacker:
         return known
 
     def _manifest(
-        self, shards: list[Shard], slides: list[TiledSlide], items: list[Item], index: str
+        self, shards: list[Shard], slides: list[TiledSlide], index: Index, digest: str
     ) -> Manifest:
         mpp = self._settings().mpp
         if any(slide.coordinates for slide in self.found.slides.values()):
@@ -173,10 +184,10 @@ class SlidePacker:
             "shards": shards,
             "slides": slides,
             "tiling": self.tiling,
-            "index": index,
-            "classes": dict(sorted(Counter(item.label for item in items if item.label).items())),
-            "splits": Counter(item.split for item in items if item.split),
-            "groups": len({item.group for item in items} - {None}),
+            "index": digest,
+            "classes": dict(sorted(Counter(index.labels or ()).items())),
+            "splits": Counter(index.splits or ()),
+            "groups": len({*(index.groups or ())}),
             "mpp": mpp[0] if len(mpp) == 1 else None,
         }
         return Manifest.checked(manifest, self.found.source)

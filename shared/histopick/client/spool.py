@@ -19,7 +19,7 @@ from histopick.client.epochs import LoggedEpoch, send_epoch
 from histopick.encoders.files import is_features
 from histopick.encoders.parts import parts_of, shards_of
 from histopick.errors import ForbiddenError, HistopickError, InputError, from_os_error
-from histopick.files import atomic_write, digest_of, remove_abandoned
+from histopick.files import atomic_write, digest_of, make_home, remove_abandoned
 from histopick.schemas.teams import Identity
 
 RETRY_SECONDS = 5.0
@@ -47,6 +47,7 @@ class Spool:
 
     def add(self, entry: LoggedEpoch, file: Path | None) -> None:
         try:
+            make_home(self._api.home)
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             remove_abandoned(self._folder.glob(".tmp*"))
             with tempfile.TemporaryDirectory(dir=self._folder, prefix=".tmp") as staging:

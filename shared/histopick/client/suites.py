@@ -1,18 +1,25 @@
 """From a suite as users give it, with paths, to one of registered datasets."""
 
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from histopick.client.api import Api
 from histopick.client.changes import changed_since_packing
 from histopick.client.datasets import locate, register
+from histopick.client.separating import (
+    separated_preview,
+    with_separated_datasets,
+    with_tasks_held_out,
+)
 from histopick.client.slide_sets import SlidePacker
 from histopick.datasets.listing import Sample
 from histopick.datasets.packing import Packer
 from histopick.encoders import factories
-from histopick.evaluation.drafting import Data, Folders, SuiteOptions, check_items
+from histopick.errors import InputError
+from histopick.evaluation.config import evaluation_config
+from histopick.evaluation.drafting import Data, Folders, SuiteOptions, check_index
 from histopick.schemas.datasets import DatasetInfo, Manifest
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.suites import Suite
@@ -29,6 +36,7 @@ class SuiteDraft:
     packer: Packer
     samples: dict[str, Sample]
     slide_sets: dict[str, SlidePacker]
+    options: SuiteOptions
 
     def descriptions(self) -> list[str]:
         sources: list[Sample | SlidePacker] = [*self.samples.values(), *self.slide_sets.values()]
@@ -53,11 +61,14 @@ class SuiteDraft:
         }
         for provisional, slides in self.slide_sets.items():
             names[provisional] = register(self.api, slides.found.source, slides.pack()).name
-        return self.suite.renamed(names)
+        suite = with_separated_datasets(self.api, self.suite.renamed(names), self.options.no_groups)
+        return with_tasks_held_out(self.api, suite, may_drop=self.options.held_out is None)
 
     def manifests(self) -> dict[str, Manifest]:
         previews = {name: self.packer.preview(sample) for name, sample in self.samples.items()}
         previews |= {name: slides.preview() for name, slides in self.slide_sets.items()}
+        for name in {task.dataset for task in self.suite.tasks().values()} - previews.keys():
+            previews[name] = separated_preview(self.api, name, self.options.no_groups)
         names = self.suite.dataset_names()
         return {name: previews.get(name) or self.api.dataset(name).manifest for name in names}
 
@@ -77,30 +88,46 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
         return folders.add(found, method, labelled)
 
     suite, regex = options.laid_over(current, name_of), options.group_regex
-    if current and (dropped := _keys(current.config) - _keys(suite.config)):
-        api.reporter.note(f"The new config drops the run's {truncated_list(sorted(dropped), 10)}.")
+    earlier = {} if options.no_groups or regex == "" else _regexes_of(api, current)
     by_patient = {n: g for n, s in slide_sets.items() if regex and (g := s.grouped_by(regex))}
-    samples, packers = folders.samples(suite, regex, is_matched=bool(by_patient)), {}
+    samples, packers = folders.samples(suite, options, earlier, is_matched=bool(by_patient)), {}
     for name, slides in (slide_sets | by_patient).items():
-        packers[name] = tiler = SlidePacker(api, slides, suite.settings().benchmark_slides)
+        if not slides.group_regex and slides.source in earlier:
+            slides = slides.grouped_by(earlier[slides.source]) or slides
+        tiling = suite.settings().benchmark_slides
+        packers[name] = tiler = SlidePacker(api, slides, tiling, options.no_groups)
         tiler.remarks()
-        check_items(suite, name, tiler.kind, slides.source, tiler.items())
-    if current and not regex:
-        _tell_of_lost_groups(api, current, suite)
-    packer = Packer(api.transfers, api.memo, api.reporter, options.skip_corrupt)
-    return SuiteDraft(api, suite, packer, samples, packers)
-
-
-def _tell_of_lost_groups(api: Api, before: Suite, now: Suite) -> None:
-    """The regex belongs to the packed dataset, so a path that is given again does not have it."""
-    for name, task in before.tasks().items():
-        is_replaced = name in now.tasks() and now.tasks()[name].dataset != task.dataset
-        origin = api.dataset(task.dataset).manifest.about.origin if is_replaced else None
-        if regex := origin and origin.group_regex:
-            api.reporter.note(
-                f"{name} was grouped by --group-regex {shlex.quote(regex)}. That is not applied "
-                "to the data that you give now, unless you repeat it."
+        check_index(suite, name, tiler.kind, slides.source, tiler.separate(tiler.items()).index)
+    datasets = {task.dataset for task in suite.tasks().values()}
+    if options.no_groups and datasets.isdisjoint(samples | packers):
+        abouts = [api.dataset(name).manifest.about for name in datasets]
+        if all(about.is_separated and not about.no_groups for about in abouts):
+            raise InputError(
+                "--no-groups applies to the paths that --benchmark and --held-out give with it. A "
+                "registered dataset keeps its groups."
             )
+    for note in _changes(current, suite, options) if current else ():
+        api.reporter.note_once(note)
+    packer = Packer(api.transfers, api.memo, api.reporter, options.skip_corrupt)
+    return SuiteDraft(api, suite, packer, samples, packers, options)
+
+
+def _regexes_of(api: Api, suite: Suite | None) -> dict[Path, str]:
+    """Find the --group-regex that each of a run's paths was given, which it keeps."""
+    tasks = suite.tasks().values() if suite else ()
+    origins = (api.dataset(task.dataset).manifest.about.origin for task in tasks)
+    return {Path(each.path): each.group_regex for each in origins if each and each.group_regex}
+
+
+def _changes(before: Suite, now: Suite, options: SuiteOptions) -> Iterator[str]:
+    for dropped in sorted(before.tasks().keys() - now.tasks().keys()):
+        yield (
+            f"{dropped} leaves the suite, because it is not in the new list. Its scores return if "
+            "you add it again."
+        )
+    given = evaluation_config(options.config)
+    if given is not None and (kept := _keys(before.config) - _keys(given)):
+        yield f"The run keeps its {truncated_list(sorted(kept), 10)} from an earlier config."
 
 
 def _keys(config: Mapping[str, Any], prefix: str = "") -> set[str]:

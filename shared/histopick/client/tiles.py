@@ -72,5 +72,5 @@ def _from_files(api: Api, sample: Sample, skip_corrupt: bool) -> Batches:
     if not findings.looks:
         raise InputError(f"{source} holds no readable image.")
     notes = audit.notes_on(sample) + audit.notes_in(source, [findings])
-    for remark in notes + audit.warnings_in(source, [findings], []):
+    for remark in notes + audit.warnings_in(source, [findings]):
         api.reporter.note(remark)

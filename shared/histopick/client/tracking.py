@@ -1,11 +1,14 @@
 """Copy a run's scores to a tracker as they land. Whatever befalls the tracker, the run goes on."""
 
+import csv
 import threading
 from collections.abc import Callable, Mapping
+from io import StringIO
 from typing import TypeVar
 
 from histopick.client.api import Api
 from histopick.schemas.selections import Selection
+from histopick.tables.companions import CORRELATION, PAIRED
 from histopick.trackers.base import PREFIX, Points, Summary, Tracker
 from histopick.wording import grounds, headline
 
@@ -42,7 +45,7 @@ class Mirror:
         while True:
             is_last = self._ending.wait(EVERY_SECONDS)
             try:
-                if (points := self._points()) != self._written or is_last:
+                if (points := self._points(is_last)) != self._written or is_last:
                     self._tracker.write(points, self._summary)
                     self._written = dict(points)
                 if is_last:
@@ -59,27 +62,29 @@ class Mirror:
             if is_last:
                 return
 
-    def _points(self) -> Points:
-        """Each computed score at its checkpoint's step or, if some have none, at its epoch."""
+    def _points(self, is_last: bool) -> Points:
+        """Give the run's exported table, by its checkpoints' steps or, lacking those, by epoch."""
         if (run := self._api.own_run(self._run)) is None:
             return {}
-        info, checkpoints = self._api.run_info(run.id), self._api.checkpoints(run.id)
-        has_steps = all(
-            checkpoint.step is not None for checkpoint in checkpoints if checkpoint.weights
-        )
-        names = {e.name: e.scoring.metric_names(e.name, e.votes) for e in info.evaluations}
-        points: dict[tuple[str, int], float] = {}
-        for checkpoint in checkpoints:
-            step = (
-                checkpoint.step if has_steps and checkpoint.step is not None else checkpoint.epoch
-            )
-            own = {
-                name: value
-                for evaluation, result in checkpoint.results.items()
-                for score, name in names.get(evaluation, {}).items()
-                if (value := result.scores.get(score)) is not None
+        text = self._api.http.send("GET", f"/runs/{run.id}/metrics.csv").text
+        (axis, *header), *rows = csv.reader(StringIO(text))
+        # These change at every checkpoint with each new score, so they are written at the end.
+        left_out = {
+            "loss",
+            *(n for n in header if n.endswith((PAIRED, CORRELATION)) and not is_last),
+        }
+        scores = {
+            int(epoch): {
+                n: float(c) for n, c in zip(header, cells, strict=True) if c and n not in left_out
             }
-            own |= {"epoch": checkpoint.epoch} if own and info.axis == "epoch" else {}
+            for epoch, *cells in rows
+        }
+        checkpoints = [c for c in self._api.checkpoints(run.id) if c.weights or scores.get(c.epoch)]
+        steps = {c.epoch: c.step for c in checkpoints if c.step is not None}
+        points: dict[tuple[str, int], float] = {}
+        for epoch, own in scores.items():
+            step = steps.get(epoch, epoch) if len(steps) == len(checkpoints) else epoch
+            own |= {"epoch": epoch} if own and axis == "epoch" else {}
             points |= {(PREFIX + name, step): value for name, value in own.items()}
         return points
 

@@ -25,6 +25,7 @@ class Watcher:
     sources: list[str]
     axis: Axis | None = None
     in_place: bool = False
+    start: CheckpointFile | None = None  # it waits for the first file, which tells the axis
     problems: dict[Path, str] = field(default_factory=dict)  # until the file changes
     _seen: dict[Path, State] = field(default_factory=dict)
     _read: dict[Path, State] = field(default_factory=dict)
@@ -51,8 +52,18 @@ class Watcher:
 
     def _take(self, file: CheckpointFile) -> None:
         run = self.api.run_info(self.run)
+        if self.start and self.start.path.absolute() == file.path.absolute():
+            return
+        files = [self.start, file] if self.start and not self._recorded else [file]
         scan = CheckpointScan(
-            self.api, [file], run.suite or Suite(), run, self.axis, self.in_place, is_whole=False
+            self.api,
+            files,
+            run.suite or Suite(),
+            run,
+            self.axis,
+            self.in_place,
+            is_whole=False,
+            start=self.start,
         )
         scan.take_axis()
         known = {checkpoint.epoch: checkpoint for checkpoint in self.api.checkpoints(self.run)}
@@ -71,6 +82,7 @@ class Watcher:
         The run refuses any other file with such weights, be it a side copy or another run's.
         """
         label, before = saved.file.label, known.get(saved.epoch)
+        saved.update.in_training = True
         is_rewritten = saved.file.path in self._recorded and any(
             c.file == label for c in known.values() if c.epoch >= saved.epoch
         )

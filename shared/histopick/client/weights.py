@@ -1,6 +1,7 @@
 """A checkpoint file as the registry takes it: canonical weights, known by their digest."""
 
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
@@ -13,6 +14,10 @@ from histopick.files import digest_of_chunks, fingerprint
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
 from histopick.schemas.runs import RunInfo
+from histopick.schemas.settings import EncoderSettings
+
+if TYPE_CHECKING:
+    from histopick.encoders.checkpoint import Checkpoint
 
 
 class Numbers(BaseModel):
@@ -70,18 +75,21 @@ def prepare_weights(
     *,
     upload: bool = True,
     is_private_copy: bool = False,
+    is_for_a_run: bool = True,
 ) -> Weights:
-    """A file that is unchanged since it was last sent is not opened."""
-    known = api.weights_memo.get(key := _key(file, options, version), Weights)
+    """A file that is unchanged since it was last sent is not opened.
+
+    A run's protocols hold the corrections of its readings. Other weights are stored with them.
+    """
+    key = _key(file, options, version) + ([] if is_for_a_run else ["corrected"])
+    known = api.weights_memo.get(key, Weights)
     if known and (not upload or api.transfers.has(known.digest)):
         return known
 
-    from histopick.encoders.checkpoint import read_checkpoint  # brings torch
+    from histopick.encoders.evidence import corrected  # brings torch
 
-    label = file.label if is_private_copy or file.is_in_a_cache else None
-    checkpoint = read_checkpoint(
-        file.path, label, options, version=version, is_private=is_private_copy
-    )
+    checkpoint = _examined(file, options, version, is_private_copy)
+    checkpoint = checkpoint if is_for_a_run else corrected(checkpoint)
     chunks = checkpoint.chunks()
     weights = Weights(
         digest=api.transfers.put_chunks(chunks, api.scratch())
@@ -98,8 +106,40 @@ def prepare_weights(
     return weights
 
 
+def reading_of(api: Api, file: CheckpointFile, options: ReadOptions, version: int) -> Reading:
+    """Find how a file is read, without the work of hashing it."""
+    if weights := known_weights(api, file, options, version):
+        return weights.reading
+    key = ["reading", *_key(file, options, version)]
+    if (reading := api.weights_memo.get(key, Reading)) is None:
+        api.weights_memo.put(key, reading := _examined(file, options, version, False).reading)
+    return reading
+
+
+def _examined(
+    file: CheckpointFile, options: ReadOptions, version: int, is_private_copy: bool
+) -> "Checkpoint":
+    from histopick.encoders.checkpoint import read_checkpoint  # these bring torch
+    from histopick.encoders.evidence import examined
+
+    label = file.label if is_private_copy or file.is_in_a_cache else None
+    found = read_checkpoint(file.path, label, options, version=version, is_private=is_private_copy)
+    if found.reading.outdated.keys() - EncoderSettings.model_fields.keys():
+        raise InputError(
+            f"{file.label}: its run began with histopick 0.1.0, which took it for another model "
+            "than it is. Evaluate these files as a new run."
+        )
+    return examined(found)
+
+
 def _key(file: CheckpointFile, options: ReadOptions, version: int) -> list[object]:
-    key: list[object] = ["weights", version, READER_VERSION, dict(options), _state_of(file)]
+    key: list[object] = [
+        "examined weights",
+        version,
+        READER_VERSION,
+        dict(options),
+        _state_of(file),
+    ]
     if options.model and options.model.startswith(factories.PREFIX):
         key.append(factories.code_digest(options.model))
     return key

@@ -1,20 +1,19 @@
 """What would make a dataset's scores mislead, found before any is computed."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from histopick.datasets.columns import describe_columns, patient_column
+from histopick.datasets.columns import describe_columns
 from histopick.datasets.decoding import Decoded
-from histopick.datasets.listing import Item, Sample, index_of
+from histopick.datasets.listing import Item, Sample
 from histopick.datasets.measurements import signs_of_a_scale
-from histopick.datasets.splits import groups_on_both_sides
 from histopick.errors import InputError
 from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, ColumnRole
-from histopick.text import counted, truncated_list
+from histopick.text import truncated_list
 
 LEAST_ODD_SHARE = 0.25  # of dark or blank images. A class of background makes up less
 
@@ -59,25 +58,13 @@ def check_items(source: Path, items: list[Item], columns: dict[str, ColumnRole])
         )
     if lists := [value for value in counts if re.fullmatch(r"\[.*,.*\]", value)]:
         raise InputError(f"{source.name}: {lists[0]} is several labels. Give each item one class.")
-    unused = [column for column, role in columns.items() if role == "unused"]
-    if items[0].group and (patient := patient_column(unused)):
-        pairs = {(dict(item.attributes).get(patient), item.group) for item in items}
-        if len(pairs) > len({who for who, _ in pairs}):
-            yield (
-                f"{source.name}: a `{patient}` lies in several groups, so it may be in both the "
-                "training and the test split. To split by patient, remove the column that gives "
-                "the group."
-            )
-    if items[0].split and items[0].group and (leak := groups_on_both_sides(index_of(items))):
-        yield f"{source.name}: {leak}"
 
 
 def notes_in(source: Path, findings: Iterable[Findings]) -> list[str]:
     return _summary(source, (note for each in findings for note in each.notes))
 
 
-def warnings_in(source: Path, findings: Sequence[Findings], items: Sequence[Item]) -> list[str]:
-    """`items` are those that were readable."""
+def warnings_in(source: Path, findings: Sequence[Findings]) -> list[str]:
     kinds = {w.partition(EXAMPLE)[0]: w for each in findings for w in each.warnings}
     warnings = _summary(source, kinds.values())
     looks = sum((Counter(each.looks) for each in findings), Counter[str]())
@@ -87,37 +74,10 @@ def warnings_in(source: Path, findings: Sequence[Findings], items: Sequence[Item
         for look, remedy in remedies.items()
         if looks[look] >= max(1, LEAST_ODD_SHARE * looks.total())
     ]
-    if not (items and (items[0].label or items[0].mask)):  # nothing is trained or tested on them
-        return warnings
-    fingerprints = [fingerprint for each in findings for fingerprint in each.fingerprints]
-    return warnings + [f"{source.name}: {text}" for text in _repeats(items, fingerprints)]
+    return warnings
 
 
 def _summary(source: Path, remarks: Iterable[str], most: int = 5) -> list[str]:
     distinct = [f"{source.name}: {remark}" for remark in dict.fromkeys(remarks)]
     rest = [f"{source.name}: {len(distinct) - most:,} more of that kind."]
     return distinct[:most] + rest * (len(distinct) > most)
-
-
-def _repeats(items: Sequence[Item], fingerprints: list[str]) -> Iterator[str]:
-    counts, copies = Counter(fingerprints), defaultdict(list)
-    for item, fingerprint in zip(items, fingerprints, strict=False):
-        if counts[fingerprint] > 1:
-            copies[fingerprint].append(item)
-    splits = {item.split for item in items}
-    tested = "test" if "test" in splits else "val" if "val" in splits else None
-
-    def side(item: Item) -> object:
-        return item.split == tested if tested else item.group or item.name
-
-    if leaks := [same for same in copies.values() if len({*map(side, same)}) > 1]:
-        first, second = [*{side(item): item.name for item in leaks[0]}.values()][:2]
-        finding = (
-            "in both its training and its test split"
-            if tested
-            else "in it more than once, and so may be both trained and tested on"
-        )
-        yield (
-            f"{counted(len(leaks), 'identical image')} {'is' if len(leaks) == 1 else 'are'} "
-            f"{finding}, which inflates its scores.{EXAMPLE}{first} is the same as {second}."
-        )

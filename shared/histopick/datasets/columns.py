@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from histopick.datasets.groups import SLIDE_KEYS, patient_column
 from histopick.datasets.listing import Item
 from histopick.datasets.split_names import SPLIT_SPELLINGS
 from histopick.errors import InputError
@@ -15,7 +16,6 @@ PATH_KEYS = (
     *("path", "image_path", "tile_path", "file_path", "filepath"),
     *("file", "filename", "file_name", "image", "image_name", "tile"),
 )
-SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
 FIRST_ROW_COUNTS = (
     "some files are listed twice, with different values. The first row of each is used."
 )
@@ -23,15 +23,13 @@ FIRST_ROW_COUNTS = (
 _KEYS: dict[ColumnRole, tuple[str, ...]] = {
     "label": ("label", "class", "majority_vote_label", "labels", "class_name", "cls", "target"),
     "split": ("split", "partition", "set"),
-    "group": ("group", "patient", "patient_id", "subject", "subject_id", "case", "case_id"),
+    "group": ("patient", "patient_id", "subject", "subject_id", "case_id"),
     "site": tuple(
         f"{word}{ending}"
         for word in ("site", "hospital", "center", "centre", "medical_center", "scanner")
         for ending in ("", "_id", "_name")
     ),
 }
-_IDENTIFIER = "(id|barcode|bcr|submitter|number|no|name|uuid)*"
-_PATIENT = re.compile(f"{_IDENTIFIER}(patient|subject|case|participant)+{_IDENTIFIER}")
 _NO_VALUE = re.compile(r"nan|n/?a|null|#[a-z0-9/]+[!?]|#n/a|.*[\x00-\x1f].*", re.I | re.S)
 
 
@@ -51,7 +49,9 @@ class Columns:
             return next((by_key[key] for key in keys if key in by_key), None)
 
         found = {role: find(keys) for role, keys in _KEYS.items()}
-        found["group"] = found["group"] or patient_column(free) or find(SLIDE_KEYS)
+        # `group` is often a treatment arm, and a bare `case` may be the opposite of a control.
+        patient = patient_column(column for column in free if names.key(column) != "case")
+        found["group"] = found["group"] or patient or find(("group", "case", *SLIDE_KEYS))
         roles = {column: role for role, column in (found | dict(given)).items() if column}
         return cls(roles | {column: "unused" for column in free if column not in roles})
 
@@ -108,13 +108,6 @@ def describe_columns(roles: Mapping[str, ColumnRole]) -> str:
         facts.append(f"no column gives the {listed(absent).replace(' and ', ' or ')}")
     unused = truncated_list((column for column, role in roles.items() if role == "unused"), 10)
     return f"{'; '.join(facts)}." + f" Also kept: {unused}." * bool(unused)
-
-
-def patient_column(columns: Iterable[str]) -> str | None:
-    """Such as `Patient ID` or `bcr_patient_barcode`, but not `patient_age`."""
-    return next(
-        (c for c in columns if _PATIENT.fullmatch("".join(names.words(c.rpartition("/")[2])))), None
-    )
 
 
 def filled_cell(row: Mapping[str, str], column: str, place: str) -> str:

@@ -1,6 +1,5 @@
 """An item of any kind of dataset as pixels."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from histopick.arrays import Array
 from histopick.datasets import images
 from histopick.datasets.images import CorruptImageError
 from histopick.datasets.layouts.pannuke import read_row
+from histopick.datasets.leaks import fingerprint_of
 from histopick.datasets.listing import Item, Sample
 from histopick.datasets.masks import read_classes, read_labels
 from histopick.environment import cores
@@ -83,7 +83,7 @@ class Decoder:
             else:
                 pixels = images.as_bag(image) if listing.kind == "bags" else images.as_tile(image)
         pixels = np.ascontiguousarray(pixels.reshape(-1, *pixels.shape[-3:]))
-        fingerprint = hashlib.sha256(pixels.data).hexdigest()[:16]
+        fingerprint = fingerprint_of(pixels)
         labels = None if labels is None else labels[None]
         return Decoded(pixels, labels, notes, warnings, _look(pixels), fingerprint)
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from histopick.arrays import Array
+from histopick.datasets.groups import patient_column
+from histopick.datasets.leaks import Separated, joined, separated
 from histopick.datasets.measurements import signs_of_a_scale
 from histopick.errors import InputError
 from histopick.files import entries, subfolders, walk
@@ -106,10 +108,29 @@ class Sample:
     items: list[Item]
     unpacked: int
     group_regex: str | None = None
+    no_groups: bool = False
 
     @cached_property
     def reader(self) -> Reader | None:
         return self.listing.reader(self.items) if self.listing.reader else None
+
+    @property
+    def is_for_benchmarks(self) -> bool:
+        listing = self.listing
+        return listing.is_labelled and (listing.kind != "tiles" or bool(listing.columns))
+
+    @cached_property
+    def separated(self) -> Separated:
+        """Its index as far as it is known before the pixels are."""
+        return self.separate(self.items)
+
+    def separate(self, items: list[Item], fingerprints: list[str] | None = None) -> Separated:
+        listing = self.listing
+        if not self.is_for_benchmarks:
+            return Separated(index_of(items), [])
+        columns = {} if self.group_regex else listing.columns
+        name = listing.source.name
+        return separated(index_of(items), name, columns, fingerprints, no_groups=self.no_groups)
 
     def describe(self) -> str:
         """What was understood, so that a misread layout shows before the work."""
@@ -120,9 +141,9 @@ class Sample:
             facts.append("with nuclei")
         if self.listing.kind == "masks":
             facts.append("with masks of classes")
-        if splits := Counter(item.split for item in self.items if item.split):
+        if splits := Counter(self.separated.index.splits or ()):
             facts += [f"{splits[split]:,} {split}" for split in sorted(splits)]
-        if groups := {item.group for item in self.items if item.group}:
+        if groups := {*(self.separated.index.groups or ())}:
             facts.append(counted(len(groups), "group"))
         if sites := {item.site for item in self.items if item.site}:
             facts.append(counted(len(sites), "site"))
@@ -131,6 +152,7 @@ class Sample:
     def grouped_by(self, pattern: str) -> "Sample | None":
         """With groups from the paths, or None if the pattern matches none of them."""
         groups = groups_in([item.name for item in self.items], pattern, self.listing.root)
+        groups = keeping_patients_whole(groups, self.items, self.listing.columns)
         items = [item._replace(group=g) for item, g in zip(self.items, groups, strict=False)]
         return replace(self, items=items, group_regex=pattern) if items else None
 
@@ -153,6 +175,14 @@ def groups_in(names: list[str], pattern: str, root: Path) -> list[str]:
             f"{len(unmatched) - 1:,} more files there. Every file needs a group."
         )
     return groups
+
+
+def keeping_patients_whole(
+    groups: list[str], items: list[Item], columns: dict[str, ColumnRole]
+) -> list[str]:
+    """Merge those of a pattern's groups that have a patient of the items' table in common."""
+    has_patients = patient_column(column for column, role in columns.items() if role == "group")
+    return joined(groups, [item.group for item in items]) if groups and has_patients else groups
 
 
 def index_of(items: list[Item]) -> Index:

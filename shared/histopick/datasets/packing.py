@@ -12,7 +12,7 @@ import numpy as np
 from histopick.arrays import Array, npy_bytes
 from histopick.datasets import audit, jpeg
 from histopick.datasets.decoding import Decoded, Decoder
-from histopick.datasets.listing import Item, Sample, index_of
+from histopick.datasets.listing import Item, Sample
 from histopick.datasets.origins import file_states, origin_of
 from histopick.errors import InputError
 from histopick.files import digest_of
@@ -167,13 +167,19 @@ class Packer:
         skipped = f"{listing.source}: skipped as corrupt: {truncated_list(sorted(corrupt), 20)}."
         notes = [*audit.notes_on(sample), *[skipped] * bool(corrupt)]
         notes += audit.notes_in(listing.source, chunks)
-        warnings = audit.warnings_on(sample) + audit.warnings_in(listing.source, chunks, kept)
-        for remark in notes + warnings:
-            self.reporter.note_once(remark)
+        warnings = audit.warnings_on(sample) + audit.warnings_in(listing.source, chunks)
         shards = [shard for chunk in chunks for shard in chunk.shards]
         indexed = shards[: RankSettings().tiles // SHARD_TILES] if self.for_training else shards
         left_out = sum(shard.count for shard in shards[len(indexed) :])
-        index = index_of(kept[: len(kept) - left_out])
+        fingerprints = [fingerprint for chunk in chunks for fingerprint in chunk.fingerprints]
+        is_known = sample.is_for_benchmarks and len(fingerprints) == len(kept)  # not in a preview
+        found = sample.separate(kept[: len(kept) - left_out], fingerprints if is_known else None)
+        index, notes = found.index, notes + found.notes
+        for remark in notes + warnings:
+            self.reporter.note_once(remark)
+        learnt = about(index, put, listing.columns, notes, warnings, origin_of(sample))
+        learnt.is_separated, learnt.no_groups = sample.is_for_benchmarks, sample.no_groups
+        learnt.fingerprints = put(" ".join(fingerprints).encode()) if is_known else None
         manifest = {
             "kind": listing.kind,
             "layout": listing.layout,
@@ -185,7 +191,7 @@ class Packer:
             "groups": len(set(index.groups or ())),
             "mpp": listing.mpp,
             "unpacked": sample.unpacked + left_out,
-            "about": about(index, put, listing.columns, notes, warnings, origin_of(sample)),
+            "about": learnt,
         }
         return Manifest.checked(manifest, listing.source)
 

@@ -1,16 +1,19 @@
 """Training, validation and test parts: the same for every checkpoint, so scores are paired."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from histopick.arrays import Array
+from histopick.datasets.groups import known_group
 from histopick.errors import InputError
-from histopick.schemas.datasets import EXAMPLE, Index
-from histopick.schemas.settings import SlideSettings, SplitSettings
-from histopick.text import counted, truncated_list
+from histopick.schemas.datasets import Index, Manifest
+from histopick.schemas.settings import SampleSettings, SlideSettings, SplitSettings
+from histopick.text import truncated_list
 
 GROUP_DRAWS = 200
+MANY_GROUPS = 30  # fewer are dealt into folds, since draws of so few would repeat one another
 MOST_SITE_FOLDS = 10
 _LEFT_OUT = "unused"  # in place of a split
 NAME_THE_SITES = "Give a table with a `site` column."
@@ -27,6 +30,20 @@ class Partition:
     warnings: list[str]
     seed: int  # for the head that is trained on it
 
+    @property
+    def tuning(self) -> Array:
+        """The items that choose a head's settings: `validation` or, if that is empty, `train`."""
+        return self.validation if len(self.validation) else self.train
+
+
+def has_folds(manifest: Manifest, settings: SampleSettings) -> bool:
+    """Tell whether a method's parts of that dataset may be folds, and not independent draws."""
+    draws_some = isinstance(settings, SplitSettings) and (
+        settings.unseen_sites or not manifest.splits.keys() >= {"val", "test"}
+    )
+    is_a_sample = manifest.sample_size(settings.tiles) < manifest.count
+    return bool(draws_some and manifest.groups and (manifest.groups < MANY_GROUPS or is_a_sample))
+
 
 def partition(
     index: Index,
@@ -34,77 +51,72 @@ def partition(
     test_share: float,
     validation_share: float | None,
     unit: str = "tile",
-    tested: Array | None = None,
+    earlier: Sequence[Partition] = (),
 ) -> Partition:
     """Keep the dataset's own splits, and draw the others: by group, if there are groups.
 
-    `tested` says how often each item has been, so that other groups get their turn.
+    `earlier` are the splits of the repeats before, so that other groups get their turn.
     """
     names, labels = np.unique(index.labels or [""] * len(index.paths), return_inverse=True)
     classes = names.tolist()
     if index.labels and len(classes) < 2:
         raise InputError("it has fewer than two classes. Give a folder per class, or a manifest.")
     groups = None if index.groups is None else np.unique(index.groups, return_inverse=True)[1]
+    copies = np.array(index.copies or range(len(labels)))
     splits = np.array(index.splits or ["train"] * len(labels), dtype=object)
-    random = np.random.default_rng(seed)
-    warnings, before = [], np.zeros(len(labels)) if tested is None else tested
+    splits[np.array(index.left_out or False)] = _LEFT_OUT
+    random, warnings = np.random.default_rng(seed), []
 
-    def draw(name: str, share: float, by: Array | None) -> bool:
+    def draw(name: str, share: float, before: list[Array]) -> bool:
         pool = np.flatnonzero(splits == "train")
-        drawn = (
-            _by_class(labels[pool], share, random)
-            if by is None
-            else _by_group(labels[pool], by[pool], share, random, before[pool] * (name == "test"))
-        )
+        turns = np.array([np.isin(pool, part) for part in before]).reshape(-1, len(pool))
+        if groups is None:  # an image's copies go where it goes
+            _, firsts, own = np.unique(copies[pool], return_index=True, return_inverse=True)
+            drawn = _by_class(labels[pool][firsts], share, random)[own]
+        elif groups.max() + 1 < MANY_GROUPS:
+            drawn = _next_fold(labels[pool], groups[pool], share, random, turns)
+        else:
+            tested = turns.sum(axis=0) * bool(index.sites and name == "test")  # each site in turn
+            drawn = _by_group(labels[pool], groups[pool], share, random, tested)
         splits[pool[drawn]] = name
         return bool(drawn.any())
+
+    def leave_out_copies(part: str, of: str) -> None:
+        splits[(splits == part) & np.isin(copies, copies[splits == of])] = _LEFT_OUT
 
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
         warnings.append("it has no test split, so its validation split serves as one.")
     _require_training_items(index, classes, labels, splits, 1 if "test" in splits else 2, unit)
     if "test" not in splits:
-        if not draw("test", test_share, groups):
+        if not draw("test", test_share, [parts.test for parts in earlier]):
             raise InputError(
-                "no group can be set aside for testing while every class is still trained on. "
-                "Use finer groups, such as slides."
+                "no patient or slide can be set aside for testing while every class is still "
+                "trained on. Add some or, if its images are independent, pass --no-groups."
             )
-        if groups is None:
+        if groups is None and not known_group(index.paths[0]):
             warnings.append(
-                "it is split by tile, so one patient's tiles may be in both the training and the "
-                "test split, which inflates the score. Name the patients with --group-regex, or "
-                "in a manifest."
+                "it is split by tile, since its names give no slides. If one patient has several "
+                "tiles, that inflates the score. Name the patients with --group-regex, or in a "
+                "manifest."
             )
-    elif leak := groups_on_both_sides(index):
-        warnings.append(leak)
-    if (
-        validation_share
-        and "val" not in splits
-        and not (draw("val", validation_share, groups) or draw("val", validation_share, None))
-    ):
-        raise InputError(
-            "it has too few images for a validation part. Give 3 or more of each class."
-        )
-    if untested := sorted(set(range(len(classes))) - set(labels[splits == "test"])):
-        warnings.append(f"its test split has no {truncated_list(classes[c] for c in untested)}.")
-
+    leave_out_copies("train", of="test")
+    if validation_share and "val" not in splits:
+        tested = np.flatnonzero(splits == "test")
+        alike = [parts.validation for parts in earlier if np.array_equal(parts.test, tested)]
+        is_drawn = draw("val", validation_share, alike)
+        if not is_drawn and groups is None:
+            raise InputError(
+                "it has too few images for a validation part. Give 3 or more of each class."
+            )
+    leave_out_copies("val", of="train")
+    _require_training_items(index, classes, labels, splits, 1, unit)
     train, validation, test = (np.flatnonzero(splits == name) for name in ("train", "val", "test"))
-    return Partition(classes, labels, train, validation, test, warnings, seed)
-
-
-def groups_on_both_sides(index: Index) -> str | None:
-    """A warning, if its own split has any."""
-    sides: dict[bool, set[str]] = {True: set(), False: set()}
-    tested = "test" if "test" in (index.splits or ()) else "val"
-    for group, split in zip(index.groups or (), index.splits or (), strict=False):
-        if split != _LEFT_OUT:
-            sides[split == tested].add(group)
-    if both := sorted(sides[True] & sides[False]):
-        return (
-            "its own split has tiles of one group on both sides, and a patient who is both trained "
-            f"and tested on inflates the scores.{EXAMPLE}see {truncated_list(both, 3)}."
+    if validation_share and not len(validation):
+        warnings.append(
+            "no group is left for validation, so heads are tuned on their training part."
         )
-    return None
+    return Partition(classes, labels, train, validation, test, warnings, seed)
 
 
 def repeated_splits(
@@ -113,8 +125,9 @@ def repeated_splits(
     """A split for each repeat. What the dataset fixes, such as an official test set, is in all.
 
     Each has the rows `train`, `validation` and `test`, every item's class number in `labels`, and a
-    `seed` for its head. Without `validate`, no validation part is drawn. With the setting
-    `unseen_sites`, there is a split for each site instead, which tests on that site alone.
+    `seed` for its head. Without `validate`, or with too few groups, `validation` is empty. `tuning`
+    is then `train`, and otherwise `validation`. With the setting `unseen_sites`, there is a split
+    for each site instead, which tests on that site alone.
 
     >>> settings = histopick.plugins.SplitSettings(repeats=2)
     >>> [len(parts.test) for parts in histopick.plugins.repeated_splits(index, settings, seed=0)]
@@ -122,19 +135,14 @@ def repeated_splits(
     """
     indexes = _by_site(index) if settings.unseen_sites else [index] * (settings.repeats or 1)
     shares = settings.test_share, settings.validation_share if validate else None
-    splits, tested = [], np.zeros(len(index.paths))
+    splits: list[Partition] = []
     for number, each in enumerate(indexes):
         splits.append(
-            partition(each, (seed + number * SEED_STRIDE) % 2**32, *shares, tested=tested)
+            partition(each, (seed + number * SEED_STRIDE) % 2**32, *shares, earlier=splits)
         )
-        tested[splits[-1].test] += bool(index.sites)  # so that each site comes to be tested
-    distinct = len({parts.test.tobytes() for parts in splits})
-    if index.groups and not index.splits and distinct <= len(splits) / 2:
-        splits[0].warnings.append(
-            f"it has so few groups that its {len(splits)} repeats have only "
-            f"{counted(distinct, 'test split')}, so the spread between repeats understates the "
-            "noise."
-        )
+    tested = {label for parts in splits for label in parts.labels[parts.test]}
+    if untested := [name for label, name in enumerate(splits[0].classes) if label not in tested]:
+        splits[0].warnings.append(f"its test splits have no {truncated_list(untested)}.")
     return splits
 
 
@@ -143,16 +151,17 @@ def warnings_of(splits: list[Partition]) -> list[str]:
 
 
 def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Partition]:
-    """Independent draws, in each of which every class is tested."""
+    """Draw the splits of a set of slides, in each of which every class is tested."""
     shares = settings.test_share, settings.validation_share
     if settings.unseen_sites:
         return [
             partition(each, seed + n, *shares, "slide") for n, each in enumerate(_by_site(index))
         ]
-    splits = [
-        replace(partition(index, seed * 100 + n, *shares, "slide"), seed=seed + n)
-        for n in range(settings.splits)
-    ]
+    splits: list[Partition] = []
+    for n in range(settings.splits):
+        earlier = splits if len({*(index.groups or ())}) < MANY_GROUPS else []
+        parts = partition(index, seed * 100 + n, *shares, "slide", earlier)
+        splits.append(replace(parts, seed=seed + n))
     for number, parts in enumerate(splits, start=1):
         if untested := set(parts.classes) - {parts.classes[c] for c in parts.labels[parts.test]}:
             raise InputError(
@@ -218,6 +227,41 @@ def _by_class(labels: Array, share: float, random: np.random.Generator) -> Array
         members = random.permutation(np.flatnonzero(labels == label))
         drawn[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
     return drawn
+
+
+def _next_fold(
+    labels: Array, groups: Array, share: float, random: np.random.Generator, turns: Array
+) -> Array:
+    """Give a mask of the whole groups whose turn it is, which leaves some of each class.
+
+    `turns` has the masks of the earlier folds. No group comes twice before all have come once.
+    The fold is the first of the most even dealing of the groups that are still due.
+    """
+    _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
+    counts = np.zeros((len(firsts), labels.max() + 1))
+    np.add.at(counts, (groups, labels), 1)
+    counts, earlier = counts[:, counts.any(axis=0)], turns[:, firsts]
+    shares, holders = counts / counts.sum(axis=0), (counts > 0).sum(axis=0)
+    spare = np.flatnonzero(~(counts[:, holders == 1] > 0).any(axis=1))
+    if not len(spare):
+        return np.zeros(len(labels), bool)
+    folds = min(len(spare), max(2, round(1 / share)))
+    if (counts > 0).sum(axis=1).max() == 1:  # each fold needs a patient of every class
+        folds = min(folds, holders[holders > 1].min())
+    times = earlier.sum(axis=0)[spare]
+    due = spare[times == times.min()]
+    folds_left = min(len(due), folds - len(turns) % folds)
+    best, best_cost = due[:1], np.inf
+    for _ in range(GROUP_DRAWS):
+        order = random.permutation(due)
+        order = order[np.argsort(counts[order].argmax(axis=1), kind="stable")]
+        dealt = [order[first::folds_left] for first in random.permutation(folds_left)]
+        taken = np.array([shares[fold].sum(axis=0) for fold in dealt])
+        is_a_repeat = (earlier == np.isin(np.arange(len(firsts)), dealt[0])).all(axis=1)
+        cost = np.abs(taken - 1 / folds).mean() + is_a_repeat.sum() + (taken > 1 - 1e-9).sum()
+        if cost < best_cost and taken[0].max() < 1 - 1e-9:
+            best, best_cost = dealt[0], cost
+    return np.isin(groups, best)
 
 
 def _by_group(

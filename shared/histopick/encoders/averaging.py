@@ -12,6 +12,7 @@ from histopick.encoders.cache import cached_checkpoint
 from histopick.encoders.canonical import AVERAGE_OF
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 from histopick.encoders.containers import Tensors
+from histopick.encoders.evidence import corrected, examined
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import parts_of
 from histopick.encoders.weights import Branch, EncoderWeights
@@ -20,6 +21,7 @@ from histopick.files import state_of
 from histopick.reporting import Reporter
 from histopick.schemas.readings import READER_VERSION, ReadOptions
 
+AVERAGING_VERSION = 2  # raise it when the same files would give another average, or none
 LEAST_LIKENESS = 0.3  # a cosine. Weights from other initialisations have about 0
 
 
@@ -33,8 +35,10 @@ def averaged_file(
     }
     if len({file.path.resolve() for file in files}) < 2:
         raise InputError("An average needs two checkpoints or more.")
+    reading = examined(read[files[-1]]).reading  # as in a run, the last one tells the heads
+    read = {file: corrected(checkpoint, reading) for file, checkpoint in read.items()}
     first = read[files[0]]
-    for warning in [] if files[0].is_in_a_cache else first.reading.warnings():
+    for warning in [] if files[0].is_in_a_cache else reading.warnings():
         reporter.note_once(warning)
     names = [name for name in first.branches if all(name in c.branches for c in read.values())]
     if not names:
@@ -47,7 +51,7 @@ def averaged_file(
         branches[name] = Branch(outline, partial(_mean, outline, own, reporter))
     # A cache's file is named for its content, and its times change with use.
     states = [str(f.path) if f.is_in_a_cache else state_of(parts_of(f.path)) for f in files]
-    key = ["average", READER_VERSION, states, dict(options)]
+    key = ["average", AVERAGING_VERSION, READER_VERSION, states, dict(options)]
     return cached_checkpoint(key, lambda: Checkpoint(branches, origin={AVERAGE_OF: len(files)}))
 
 
@@ -90,6 +94,14 @@ def _mean(
             reporter.note_once(
                 f"{label} is hardly like the other checkpoints in the average. If it comes from "
                 "another initialisation, the average will be useless."
+            )
+        if not all(
+            tensors[k].equal(weights.tensors[k].float()) for k in tensors if "running_" in k
+        ):
+            raise InputError(
+                "These checkpoints cannot be averaged, since their BatchNorm statistics differ. "
+                "An average needs its own, measured on the training data, as by "
+                "torch.optim.swa_utils.update_bn. Do that in your trainer, and evaluate the result."
             )
         _add(tensors, outline.tensors, weights.tensors, count)
         _add(head, outline.head_tensors, weights.head_tensors, count)

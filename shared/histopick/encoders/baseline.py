@@ -7,6 +7,7 @@ import torch
 from histopick.encoders.architecture import Architecture, ModelSpec
 from histopick.encoders.cache import cached_checkpoint
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
+from histopick.encoders.evidence import corrected, examined
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import InputError
 from histopick.schemas.training import ModelSettings
@@ -17,7 +18,9 @@ def random_weights(like: str | Path) -> Path:
     if isinstance(like, str):
         architecture: object = Architecture.preset(ModelSettings.checked({"model": like}))
     else:
-        architecture = read_checkpoint(like).chosen("student").outline.architecture
+        architecture = (
+            corrected(examined(read_checkpoint(like))).chosen("student").outline.architecture
+        )
     if not isinstance(architecture, Architecture | ModelSpec):
         raise InputError(f"{like} holds features, so it has no architecture to initialise.")
 

@@ -60,18 +60,13 @@ def branches_in(container: Container, description: Mapping[str, Any]) -> dict[st
     }
 
 
-def notes_on(branches: Mapping[str, Branch], origin: Mapping[str, Any]) -> list[str]:
-    keys = (key for branch in branches.values() for key in branch.outline.tensors)
-    has_averaged_statistics = AVERAGE_OF in origin and any(k.endswith("running_var") for k in keys)
+def notes_on(branches: Mapping[str, Branch]) -> list[str]:
     specs = {a for b in branches.values() if isinstance(a := b.outline.architecture, ModelSpec)}
     return [
         f"The file of {spec.name} has changed since these weights were stored. Its new code is run."
         for spec in specs
         if spec.code and spec.code != factories.code_digest(spec.name)
-    ] + [
-        "BatchNorm's running statistics were averaged with the weights, and not measured again. "
-        "That holds only for checkpoints that are close together, so check the average's scores."
-    ] * has_averaged_statistics
+    ]
 
 
 def _keyed(name: str, weights: EncoderWeights | Features) -> Tensors:

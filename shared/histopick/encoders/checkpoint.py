@@ -115,6 +115,11 @@ def checkpoint_in(
                 outdated = _differences(found.branches, file.encoders().branches)
         found = found or file.encoders()
         stated = dict(options) | {"assumed": found.assumed, "outdated": outdated}
+        stated["prefix_positions"] = found.prefix_positions
+        architectures = (branch.outline.architecture for branch in found.branches.values())
+        if any(getattr(each, "pre_norm", False) for each in architectures):
+            # Such a ViT is CLIP's, which OpenAI trained with quick_gelu, and others with gelu.
+            stated["doubts"] = [*Reading().doubts, "activation"]
         reading = Reading.of(stated | {"notes": found.notes}, _architectures(found.branches))
         position = stored_in(container, version)
     return Checkpoint(found.branches, *position, reading=reading, skipped=container.skipped)
@@ -130,7 +135,7 @@ def _read(path: Path, options: ReadOptions, version: int, is_private: bool) -> C
         branches = canonical.branches_in(container, description)
         checkpoint = Checkpoint(branches, origin=description.get("origin"))
         fields = checkpoint.origin or {}
-    notes = canonical.notes_on(checkpoint.branches, origin := checkpoint.origin or {})
+    notes, origin = canonical.notes_on(checkpoint.branches), checkpoint.origin or {}
     if (options.model or options.key) and not (is_private or canonical.AVERAGE_OF in origin):
         notes.append("This file describes its own model, so --model and --key are not used.")
     reading = Reading.of({"notes": notes}, _architectures(checkpoint.branches))

@@ -8,17 +8,18 @@ import safetensors.torch
 
 from histopick.encoders.architecture import Architecture, ModelSpec
 from histopick.encoders.building import library_of, saved_tensors
-from histopick.encoders.containers import Tensors
 from histopick.encoders.features import Features
+from histopick.encoders.timm_export import as_timm_model
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.encoders.wrapped import WrappedEncoder
-from histopick.files import atomic_write
+from histopick.files import write_together
 from histopick.schemas.datasets import TILE_SIZE
 
-FILES = WEIGHTS, CONFIG, CARD = "model.safetensors", "config.json", "README.md"
+CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
+CARD, WEIGHTS = "README.md", "model.safetensors"
+FILES = CONFIG, PREPROCESSOR, CARD, WEIGHTS
 TIMM_EPS = 1e-6
-_GLOBAL_POOL = {"class": "token", "mean": "avg", "mean_then_norm": "avg", "class_and_mean": ""}
 _LOAD_IN_TIMM = [
     "import timm",
     "",
@@ -35,25 +36,32 @@ _LOAD_HERE = [
 Usage = tuple[str, list[str]]  # what it needs, and the code
 
 
-def export(weights: EncoderWeights | Features, folder: Path, provenance: str) -> list[Path]:
-    """`provenance` is Markdown that says how it was chosen."""
+def export(
+    weights: EncoderWeights | Features,
+    folder: Path,
+    provenance: str,
+    prefix_positions: int | None = None,
+) -> list[Path]:
+    """Write the files, all or none. `provenance` is Markdown that says how they were chosen.
+
+    `prefix_positions` is how many rows a ViT's position embedding had before those of the patches.
+    """
     encoder, spec = weights.encoder(), weights.architecture
     if isinstance(encoder, Encoder):
-        tensors, own = _vit_tensors(encoder), encoder.architecture
-        configs, use = {CONFIG: _config(own)}, _instructions(_usage(own), TILE_SIZE, own)
+        own, (tensors, config) = encoder.architecture, as_timm_model(encoder, prefix_positions)
+        configs, use = {CONFIG: config}, _instructions(_usage(own), TILE_SIZE, own)
     else:
         assert isinstance(spec, ModelSpec)
         tensors, configs = saved_tensors(spec, encoder.module), _configs_of(spec)
         use = _instructions(_usage_of(spec, encoder), spec.size, spec)
     copies = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}  # may be tied
+    # The config marks the folder as ours, so it comes first. The weights make it a model.
     files = {
-        WEIGHTS: safetensors.torch.save(copies, {"format": "pt"}),
         **{name: json.dumps(config, indent=2).encode() for name, config in configs.items()},
         CARD: f"{provenance}\n## Use\n\n{use}".encode(),
+        WEIGHTS: safetensors.torch.save(copies, {"format": "pt"}),
     }
-    for name, content in files.items():
-        with atomic_write(folder / name) as file:
-            file.write(content)
+    write_together(folder, files, replacing=FILES)
     return [folder / name for name in files]
 
 
@@ -76,7 +84,7 @@ def _configs_of(spec: ModelSpec) -> dict[str, dict[str, Any]]:
     config = json.loads(library_of(spec)[1].to_json_string(use_diff=False))
     return {
         CONFIG: config | {"histopick": ours},
-        "preprocessor_config.json": {"image_mean": spec.mean, "image_std": spec.std},
+        PREPROCESSOR: {"image_mean": spec.mean, "image_std": spec.std},
     }
 
 
@@ -104,44 +112,6 @@ def _usage_of(spec: ModelSpec, encoder: WrappedEncoder) -> Usage:
         'model = transformers.AutoModel.from_pretrained(".").eval()',
         f"features = model(images{options}).{output}",
     ]
-
-
-def _vit_tensors(encoder: Encoder) -> Tensors:
-    tensors, side = encoder.state_dict(), TILE_SIZE // encoder.architecture.patch
-    # Resized here, in its writer's way, which is not always timm's.
-    tensors["pos_embed"] = encoder.positions(side, side).detach().flatten(2).mT
-    if encoder.architecture.pooling == "mean_then_norm":
-        return {f"fc_{k}" if k.startswith("norm.") else k: t for k, t in tensors.items()}
-    return tensors
-
-
-def _config(a: Architecture) -> dict[str, Any]:
-    arguments = {
-        "img_size": TILE_SIZE,
-        "patch_size": a.patch,
-        "embed_dim": a.width,
-        "depth": a.depth,
-        "num_heads": a.heads,
-        "mlp_ratio": (a.mlp_width + 0.5) / a.width,  # timm truncates the product
-        "act_layer": "silu" if a.mlp == "swiglu" else a.activation,
-        "qkv_bias": a.qkv_bias,
-        "init_values": 1e-5 if a.layer_scale else 0,
-        "class_token": a.class_token,
-        "reg_tokens": a.registers,
-        "no_embed_class": True,
-        "pre_norm": a.pre_norm,
-        "global_pool": _GLOBAL_POOL[a.pooling],
-        "fc_norm": a.pooling == "mean_then_norm",
-    }
-    pixels = {"input_size": [3, TILE_SIZE, TILE_SIZE], "interpolation": "bicubic", "crop_pct": 1.0}
-    return {
-        # JSON cannot name a class, so SwiGLU comes from an architecture that has it.
-        "architecture": "vit_giant_patch14_dinov2" if a.mlp == "swiglu" else "vit_base_patch16_224",
-        "num_classes": 0,
-        "model_args": arguments,
-        "pretrained_cfg": {**pixels, "mean": a.mean, "std": a.std, "num_classes": 0},
-        "histopick": {"norm_eps": a.norm_eps, "experts": a.experts},
-    }
 
 
 def _usage(a: Architecture) -> Usage:

@@ -27,6 +27,7 @@ class Found:
     branches: dict[str, Branch] = field(default_factory=dict)
     assumed: Hints = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    prefix_positions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class ForeignFile:
             found.notes.append(f"It also holds a model at {spelt(unused)}, which --key would read.")
         for name, heads in head_places(encoders, self._tensors, key).items():
             read = partial(self._read, reader, name, encoders[name], every)
-            outline, assumed, notes = read(None, is_outline=True)
+            outline, assumed, notes, found.prefix_positions = read(None, is_outline=True)
             head = self._usable_head(heads, outline.width, found.notes)
             outline = replace(
                 outline, head_tensors=read_head(under(head, self._outlines) if head else {})

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its outline alone."""
+"""What a checkpoint holds, and what is assumed about it."""
 
 from typing import Any
 
@@ -36,14 +36,17 @@ def inspection_of(file: CheckpointFile, options: ReadOptions) -> Inspection:
     checkpoint = open_checkpoint(file, options)
     step = file.step_in_name() if checkpoint.step is None else checkpoint.step
     named = None if file.epoch_in_name() == step else file.epoch_in_name()
-    assumed = checkpoint.reading.assumed
+    assumed = checkpoint.reading.in_doubt()
     return Inspection(
         file=file.label,
         epoch=named if checkpoint.epoch is None else checkpoint.epoch,
         step=step,
         loss=checkpoint.loss,
         branch=checkpoint.chosen("student").outline.name,
-        branches={name: _of_branch(b, assumed) for name, b in checkpoint.branches.items()},
+        branches={
+            name: _of_branch(b, checkpoint.reading.assumed)
+            for name, b in checkpoint.branches.items()
+        },
         assumed=assumed,
         skipped=checkpoint.skipped,
         warnings=checkpoint.reading.warnings(),

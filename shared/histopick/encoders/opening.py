@@ -2,6 +2,7 @@
 
 from histopick.encoders import factories
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
+from histopick.encoders.evidence import corrected, examined
 from histopick.encoders.features import Features
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.weights import EncoderWeights
@@ -14,7 +15,8 @@ from histopick.schemas.settings import EncoderSettings
 def open_checkpoint(file: CheckpointFile, options: ReadOptions) -> Checkpoint:
     factories.allow(options.model)
     factories.trust_home(Environment().home)
-    return read_checkpoint(file.path, file.label if file.is_in_a_cache else None, options)
+    label = file.label if file.is_in_a_cache else None
+    return corrected(examined(read_checkpoint(file.path, label, options)))
 
 
 def open_branch(

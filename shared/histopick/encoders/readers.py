@@ -31,6 +31,7 @@ class Read(NamedTuple):
     weights: EncoderWeights
     assumed: Hints
     notes: tuple[str, ...] = ()
+    prefix_positions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ class Translator:
             stated = _settings_of(named, tensors) | stated
             stated = {key: value for key, value in stated.items() if key not in named.pixels}
             (stated if named.are_pixels_stated else usual).update(named.pixels)
-        architecture, tensors = found.infer(name, tensors, usual | stated)
+        architecture, own = found.infer(name, tensors, usual | stated)
         assumed = {k: v for k, v in usual.items() if k not in stated and _matters(k, architecture)}
-        return Read(EncoderWeights(name, architecture, tensors, head), assumed, found.notes)
+        rows = [each["pos_embed"].shape[1] for each in (tensors, own) if "pos_embed" in each]
+        prefix = rows[0] - rows[1] if len(rows) == 2 else None
+        return Read(EncoderWeights(name, architecture, own, head), assumed, found.notes, prefix)
 
     @cached_property
     def _is_moco(self) -> bool:

@@ -11,14 +11,16 @@ from torch import nn
 from histopick.encoders.architecture import Architecture
 from histopick.encoders.checkpoint import Checkpoint, checkpoint_in
 from histopick.encoders.containers import Container
+from histopick.encoders.evidence import examined
 from histopick.encoders.features import Features
+from histopick.encoders.live import settings_of
 from histopick.encoders.statements import Statements
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.encoders.wrapped import (
     WrappedEncoder,
+    guessed_pixels,
     in_eval_mode,
-    pixel_statistics,
     without_wrappers,
 )
 from histopick.errors import InputError
@@ -36,19 +38,23 @@ def snapshot(model: object, options: ReadOptions, version: int) -> Checkpoint:
         )
     try:
         if isinstance(model, Mapping):
-            return checkpoint_in(Container.of(model), Statements(), options, version)
+            return examined(checkpoint_in(Container.of(model), Statements(), options, version))
         if isinstance(model, Encoder):
             tensors = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
             return Checkpoint.of(EncoderWeights("model", model.architecture, tensors, {}))
         beside = Statements(_config_of(model))
         found = checkpoint_in(Container.of(model.state_dict()), beside, options, version)
-        shown = _settings_of(model)
-        branches = [_with(shown, branch.load()) for branch in found.branches.values()]
+        shown = {name: settings_of(model, b.place) for name, b in found.branches.items()}
+        branches = [_with(shown[name], branch.load()) for name, branch in found.branches.items()]
         _require_alike(model, branches)
-        assumed = {k: v for k, v in found.reading.assumed.items() if not getattr(shown, k)}
-        assumed |= pixel_statistics(model).model_dump(mode="json", exclude_none=True)
+        assumed = {
+            name: value
+            for name, value in found.reading.assumed.items()
+            if not all(name in own for own in shown.values())
+        }
+        assumed |= guessed_pixels(model).model_dump(mode="json", exclude_none=True)
         reading = found.reading.model_copy(update={"assumed": assumed})
-        return replace(Checkpoint.of(*branches), reading=reading)
+        return examined(replace(Checkpoint.of(*branches), reading=reading))
     except InputError as error:
         remedy = " Here, those are set_suite's `model` and `key`." * ("--model" in str(error))
         raise InputError(f"The logged {type(model).__name__}: {error}{remedy}") from None
@@ -67,21 +73,18 @@ def _config_of(module: nn.Module) -> dict[str, Any]:
     if hasattr(part := _library_model(module), "config"):
         return dict(json.loads(part.config.to_json_string(use_diff=False)))
     stated, pooling = getattr(part, "pretrained_cfg", {}), getattr(part, "global_pool", None)
+    stated = {name: value for name, value in stated.items() if name not in ("mean", "std")}
+    stated |= guessed_pixels(module).model_dump(exclude_none=True)
     config = {"architecture": stated.get("architecture"), "pretrained_cfg": stated} if part else {}
     return config | ({"global_pool": pooling} if isinstance(pooling, str) else {})
 
 
-def _settings_of(module: nn.Module) -> EncoderSettings:
-    for name, block in module.named_modules():
-        if "decoder" not in name and hasattr(block, "attn") and hasattr(block, "norm1"):
-            heads, eps = getattr(block.attn, "num_heads", None), getattr(block.norm1, "eps", None)
-            return EncoderSettings(heads=heads, norm_eps=eps)
-    return EncoderSettings()
-
-
-def _with(shown: EncoderSettings, weights: EncoderWeights | Features) -> EncoderWeights | Features:
-    is_a_vit = isinstance(weights, EncoderWeights) and type(weights.architecture) is Architecture
-    return weights.overridden(shown) if is_a_vit else weights
+def _with(shown: dict[str, Any], weights: EncoderWeights | Features) -> EncoderWeights | Features:
+    if not isinstance(architecture := weights.architecture, Architecture):
+        return weights
+    if architecture.mlp == "swiglu":  # whose activation is fixed
+        shown = shown | {"activation": None}
+    return weights.overridden(EncoderSettings.checked(shown))
 
 
 def _require_alike(module: nn.Module, stored: Iterable[EncoderWeights | Features]) -> None:

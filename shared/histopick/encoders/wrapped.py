@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from histopick.encoders.architecture import IMAGENET_MEAN, IMAGENET_STD
@@ -121,6 +122,19 @@ def pixel_statistics(module: nn.Module) -> EncoderSettings:
     own_configs = (getattr(part, "pretrained_cfg", None) for part in module.modules())  # timm's
     stated: dict[str, Any] = next(filter(None, own_configs), {})
     return EncoderSettings(mean=stated.get("mean"), std=stated.get("std"))
+
+
+def guessed_pixels(module: nn.Module) -> EncoderSettings:
+    """Give the pixel statistics that its own state dict would get, where they are not ImageNet's.
+
+    A ViT's tensors are read without a model's name, so timm's statistics for that name are unused.
+    """
+    is_a_vit = any(type(part) is VisionTransformer for part in module.modules())
+    return (
+        EncoderSettings()
+        if is_a_vit and not isinstance(module, AnyEncoder)
+        else pixel_statistics(module)
+    )
 
 
 @contextmanager

@@ -3,15 +3,15 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, StrictBool, field_validator
+from pydantic import AfterValidator, StrictBool, field_validator, model_validator
 
 from histopick.datasets import audit
 from histopick.datasets.layouts import read_dataset
-from histopick.datasets.listing import Item, Listing, Sample, index_of
+from histopick.datasets.listing import Listing, Sample
 from histopick.datasets.packing import SHARD_TILES
 from histopick.errors import InputError
 from histopick.evaluation.config import evaluation_config, resolve, section_of
@@ -20,8 +20,9 @@ from histopick.evaluation.planning import benchmark_method
 from histopick.evaluation.review import check_data
 from histopick.reporting import Reporter
 from histopick.schemas.common import Request
-from histopick.schemas.datasets import DatasetKind
+from histopick.schemas.datasets import DatasetKind, Index
 from histopick.schemas.readings import NO_OPTIONS, ReadOptions
+from histopick.schemas.settings import overlaid
 from histopick.schemas.suites import Suite
 
 Data = str | os.PathLike[str]
@@ -60,6 +61,7 @@ class SuiteOptions(Request):
     budget: int | None = None
     config: Annotated[Any, AfterValidator(_config)] = None
     group_regex: str | None = None
+    no_groups: StrictBool = False
     skip_corrupt: StrictBool = False
 
     @classmethod
@@ -74,12 +76,19 @@ class SuiteOptions(Request):
     def _one_may_stand_alone(cls, value: object) -> object:
         return [value] if isinstance(value, str | int | float) else value
 
+    @model_validator(mode="after")
+    def _groups_or_none(self) -> Self:
+        if self.no_groups and self.group_regex:
+            raise ValueError("give --group-regex or --no-groups, and not both")
+        return self
+
     def laid_over(self, current: Suite | None, name_of: Namer) -> Suite:
         fields = current.model_dump() if current else {}
         fields |= self.model_dump(include={*Suite.model_fields}, exclude_none=True)
         fields |= {name: fields.get(name) or None for name in ("model", "key")}
         if self.config is not None:
-            fields["config"] = evaluation_config(self.config)
+            given = evaluation_config(self.config) or {}
+            fields["config"] = overlaid(current.config if current else {}, given)
         for part, tasks in (("benchmarks", self.benchmarks), ("held_out", self.held_out)):
             if tasks is not None:
                 fields[part] = {
@@ -127,24 +136,35 @@ class Folders:
         return name
 
     def samples(
-        self, suite: Suite, group_regex: str | None, *, is_matched: bool = False
+        self,
+        suite: Suite,
+        options: SuiteOptions,
+        earlier_regexes: Mapping[Path, str] | None = None,
+        *,
+        is_matched: bool = False,
     ) -> dict[str, Sample]:
-        """Checked against their benchmarks. `is_matched` if the regex found groups elsewhere."""
+        """Sample them, and check them against their benchmarks.
+
+        `is_matched` says that the options' regex has found groups elsewhere.
+        """
         samples = {name: self._sample(suite, name) for name in self.listings}
-        if group_regex:
-            used = {benchmark.dataset for benchmark in suite.tasks().values()} & samples.keys()
-            grouped = {name: s for name in used if (s := samples[name].grouped_by(group_regex))}
-            if not (grouped or is_matched):
-                raise InputError(
-                    "--group-regex matches no file of any benchmark folder. It applies to those "
-                    "that --benchmark and --held-out give with it; a registered dataset keeps its "
-                    "groups."
-                )
-            samples |= grouped
+        for name in {benchmark.dataset for benchmark in suite.tasks().values()} & samples.keys():
+            sample = replace(samples[name], no_groups=options.no_groups)
+            grouped = sample.grouped_by(options.group_regex) if options.group_regex else None
+            is_matched |= grouped is not None
+            if not grouped and (regex := (earlier_regexes or {}).get(sample.listing.source)):
+                grouped = sample.grouped_by(regex)
+            samples[name] = grouped or sample
+        if options.group_regex and not is_matched:
+            raise InputError(
+                "--group-regex matches no file of any benchmark folder. It applies to those that "
+                "--benchmark and --held-out give with it; a registered dataset keeps its groups."
+            )
         for name, sample in samples.items():
-            for remark in [*audit.notes_on(sample), *audit.warnings_on(sample)]:
+            found = sample.separated
+            for remark in [*audit.notes_on(sample), *found.notes, *audit.warnings_on(sample)]:
                 self.reporter.note_once(remark)
-            check_items(suite, name, sample.listing.kind, sample.listing.source, sample.items)
+            check_index(suite, name, sample.listing.kind, sample.listing.source, found.index)
         return samples
 
     def _sample(self, suite: Suite, name: str) -> Sample:
@@ -167,11 +187,9 @@ class Folders:
         return listing.sample(math.ceil(max(filter(None, sizes)) / unit) * unit)
 
 
-def check_items(
-    suite: Suite, name: str, kind: DatasetKind, source: Path, items: list[Item]
-) -> None:
+def check_index(suite: Suite, name: str, kind: DatasetKind, source: Path, index: Index) -> None:
     for method in _methods_on(suite, name, kind, source):
-        check_data(method, index_of(items), resolve(suite.profile, suite.config), source)
+        check_data(method, index, resolve(suite.profile, suite.config), source)
 
 
 def _methods_on(suite: Suite, dataset: str, kind: DatasetKind, source: Path) -> Iterable[str]:

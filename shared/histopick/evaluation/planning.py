@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from histopick.datasets.splits import has_folds
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import CLASS_TOKENS, installed, method_named, scoring_of
@@ -55,6 +56,7 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
             encoder=settings.encoder,
             model=suite.model,
             key=suite.key,
+            folds=has_folds(manifest, wanted.settings) or None,
             details=manifest.about.details
             if method.reads_columns or (uses_sites and has_sites)
             else None,

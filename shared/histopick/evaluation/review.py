@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
+from operator import not_
 
-from histopick.datasets.columns import SLIDE_KEYS
+from histopick.datasets.groups import SLIDE_KEYS, known_group
+from histopick.datasets.leaks import identities
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import method_named
@@ -33,13 +36,7 @@ def review(
             if needs_classes or not warning.endswith(FOR_MEASUREMENTS)
         ]
         if name.startswith(HELD_OUT):
-            voters = [
-                other
-                for other, benchmark in suite.benchmarks.items()
-                if overlap(manifest.shards, manifests[benchmark.dataset].shards)
-            ]
-            sentence = f"{name} has tiles of the {_benchmarks(voters)}, so it is not held out."
-            warnings += [sentence] * bool(voters)
+            _require_held_out(name, dataset, suite, index_of)
         elif method.role != "rank" and len(suite.mpp) == 1 and manifest.mpp is None:
             warnings.append(f"{name} states no µm/px, so it votes whatever its magnification.")
         if manifest.tiling and manifest.tiling != settings.benchmark_slides:
@@ -51,7 +48,11 @@ def review(
             found += shortages(method, manifest.kind, index)
             found += of_sites(index) if method.by_site else ()
             group = next((c for c, role in manifest.about.columns.items() if role == "group"), "")
-            if "slides" in method.kinds and key(group) in SLIDE_KEYS:
+            if (
+                "slides" in method.kinds
+                and key(group) in SLIDE_KEYS
+                and not known_group(index.paths[0])
+            ):
                 found.append(
                     f"it is grouped by `{group}`, so a patient with several slides may be in both "
                     "the training and the test split, which inflates the score. Add a `patient` "
@@ -86,6 +87,28 @@ def review(
             "such tiles with --tiles."
         )
     return warnings
+
+
+def _require_held_out(
+    name: str, dataset: str, suite: Suite, index_of: Callable[[str], Index]
+) -> None:
+    """Guard a suite that came by the REST API. histopick's client has left such items out."""
+
+    def units(of: str) -> set[str]:
+        index = index_of(of)
+        left_out = index.left_out or [False] * len(index.paths)
+        return set().union(*compress(identities(index, None), map(not_, left_out)))
+
+    own = units(dataset)
+    if voters := [
+        other
+        for other, benchmark in suite.benchmarks.items()
+        if benchmark.dataset == dataset or own & units(benchmark.dataset)
+    ]:
+        raise InputError(
+            f"{name} has patients or tiles of the {_benchmarks(voters)}, so it is not held out. "
+            "Set the suite with `histopick evaluate`, which leaves those out."
+        )
 
 
 def _benchmarks(names: list[str]) -> str:

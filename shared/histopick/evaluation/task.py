@@ -19,6 +19,7 @@ from torch import nn
 
 from histopick.arrays import Array, npy_bytes
 from histopick.datasets.packed import PackedDataset
+from histopick.datasets.splits import has_folds
 from histopick.devices import explaining_gpu_memory
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features, Source
@@ -93,13 +94,19 @@ class Task:
                 f"The columns of {self.dataset.name} have changed since the run's suite was set. "
                 "Evaluate the run again, to score it on the new ones."
             )
+        settings = method.settings.checked(protocol.settings)
+        if has_folds(self.dataset.manifest, settings) and not protocol.folds:
+            raise HistopickError(
+                f"An earlier release planned this job, with splits of {self.dataset.name} that are "
+                "no longer drawn. Evaluate the run again, or set its suite again."
+            )
         self.protocol = protocol
         run = (
             pkgutil.resolve_name(method.runner) if isinstance(method.runner, str) else method.runner
         )
         # Embedding shrinks its own batches. A decoder's batch is part of its protocol.
         with explaining_gpu_memory("Use a larger GPU or, for nuclei, a smaller `batch`."):
-            outcome = run(self, method.settings.checked(protocol.settings))
+            outcome = run(self, settings)
         if not (isinstance(outcome, Outcome) and method.score in outcome.scores):
             raise HistopickError(
                 f"The {protocol.method} method gave no Outcome with its {method.score}."

@@ -11,7 +11,7 @@ __all__ = ["HistopickCallback"]
 
 
 class HistopickCallback(Callback):
-    """Log each checkpoint that `fit` saves.
+    """Log the weights that `fit` starts from, and each checkpoint that it saves.
 
         >>> from histopick.integrations.lightning import HistopickCallback
         >>> callbacks = [HistopickCallback("luad", benchmarks={"crc": "tiles"})]  # for the Trainer
@@ -29,7 +29,7 @@ class HistopickCallback(Callback):
         self._recording = Recording(run, suite, client, stop_on_advice)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._recording.start(is_rank_0=trainer.is_global_zero)
+        self._recording.start(pl_module, is_rank_0=trainer.is_global_zero)
         save = trainer.save_checkpoint
 
         # No hook is told of a saved file, and `on_save_checkpoint` is skipped for weights alone.
@@ -40,6 +40,12 @@ class HistopickCallback(Callback):
                 trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stop, all=False)
 
         vars(trainer)["save_checkpoint"] = save_and_log
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Every rank asks for the weights, since they may be sharded.
+        start = None if trainer.global_step else trainer.strategy.lightning_module_state_dict()
+        settings = dict(pl_module.hparams)
+        self._recording.begin([trainer.train_dataloader], start, hyper_parameters=settings)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         vars(trainer).pop("save_checkpoint", None)

@@ -6,21 +6,32 @@ import queue
 import shutil
 import tempfile
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
 from histopick.client import Client
 from histopick.client.epochs import LoggedEpoch
 from histopick.client.weights import reader_of
 from histopick.encoders.checkpoint import read_checkpoint
+from histopick.encoders.containers import Tensors
 from histopick.encoders.discovery import find_one_checkpoint
-from histopick.encoders.parts import parts_of
-from histopick.errors import HistopickError, InputError
+from histopick.encoders.evidence import reading_with
+from histopick.encoders.live import pixel_statistics_in, settings_of
+from histopick.encoders.parts import library_configs, parts_of, trainer_configs
+from histopick.errors import HistopickError, InputError, UnavailableError
+from histopick.schemas.readings import Reading
+from histopick.schemas.runs import CheckpointUpdate
 from histopick.wording import headline
 
 ADVICE_EVERY_SECONDS = 5.0
+TASKS = ("benchmarks", "held_out")
 
 logger = logging.getLogger("histopick")
 
@@ -28,9 +39,8 @@ logger = logging.getLogger("histopick")
 class HeldCheckpoint:
     """Its files are kept open, so they can be read after the trainer deletes or replaces them."""
 
-    def __init__(self, saved: str | os.PathLike[str], step: int) -> None:
-        self.saved, self.step = saved, step
-        self.path = find_one_checkpoint(saved).path
+    def __init__(self, saved: str | os.PathLike[str] | None, path: Path, step: int) -> None:
+        self.saved, self.path, self.step = saved, path, step  # `saved` is as the user knows it
         with ExitStack() as stack:
             self._files = {
                 part: stack.enter_context(part.open("rb")) for part in parts_of(self.path)
@@ -43,9 +53,7 @@ class HeldCheckpoint:
 
     def copy_to(self, folder: Path) -> Path:
         for part, file in self._files.items():
-            place = folder / (".hydra" if part.parent.name == ".hydra" else "") / part.name
-            place.parent.mkdir(exist_ok=True)
-            with place.open("wb") as copy:
+            with _place_in(folder, part).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
             if _state(os.fstat(file.fileno())) != self._states[part]:
                 raise InputError("it was overwritten before it could be read.")
@@ -58,12 +66,20 @@ class HeldCheckpoint:
 class Recorder:
     """For rank 0. A mistake in the suite is raised at once; later failures are only warned of."""
 
-    def __init__(self, run: str, suite: dict[str, Any], client: Client | None) -> None:
+    def __init__(
+        self, run: str, suite: dict[str, Any], client: Client | None, model: nn.Module
+    ) -> None:
+        self._model, self._pixels = model, dict[str, Any]()
+        self._live: Reading | None = None
+        self._start: tuple[Tensors, dict[str, Any]] | None = None
         self._is_ours, self._client = client is None, client or Client()
         try:
             self._run = self._client.run(run)
             if suite:
-                self._run.set_suite(**suite)
+                self._run.set_suite(**self._with_later_tasks(suite))
+            elif (info := self._client.api.last_known(self._run.id)) and info.suite:
+                with suppress(UnavailableError):
+                    self._run.set_suite()  # which brings a run of an earlier release up to date
         except BaseException:
             self._disconnect()
             raise
@@ -75,31 +91,77 @@ class Recorder:
         self._thread = threading.Thread(target=self._work, name="histopick", daemon=True)
         self._thread.start()
 
+    def begin(self, data: Sequence[object], start: Tensors | None, fields: dict[str, Any]) -> None:
+        """Look for the pixel statistics in `data`, and keep the weights that training starts with.
+
+        They wait for the first saved file, whose format and configs say how to read them.
+        """
+        self._pixels = pixel_statistics_in(*data) or pixel_statistics_in(*self._model.modules())
+        if start is not None:
+            copies = {
+                k: t.detach().to("cpu", copy=True) for k, t in start.items() if torch.is_tensor(t)
+            }
+            self._start = copies, fields
+
     def add(self, saved: str | os.PathLike[str], step: int) -> None:
         if step == self._last_step:  # `last.ckpt` repeats the file before it
             return
         try:
-            held = HeldCheckpoint(saved, step)
-            if self._last_step is None:
+            held = HeldCheckpoint(saved, find_one_checkpoint(saved).path, step)
+            if self._live is None:
                 # Building a model saves and restores torch's random state, so not in the thread.
                 options, version = reader_of(self._client.api.last_known(self._run.id))
-                read_checkpoint(held.path, None, options, version=version)
+                self._live = reading_with(
+                    read_checkpoint(held.path, None, options, version=version),
+                    lambda branch: settings_of(self._model, branch.place) | self._pixels,
+                )
         except (HistopickError, OSError) as error:
             logger.warning("histopick could not log %s: %s", saved, error)
-        else:
-            self._last_step = step
-            self._queue.put(held)
+            return
+        start, self._start = self._start, None
+        if start and step:
+            self._add_start(*start, like=held.path)
+        self._last_step = step
+        self._queue.put(held)
+
+    def _add_start(self, tensors: Tensors, fields: dict[str, Any], like: Path) -> None:
+        try:
+            with tempfile.TemporaryDirectory(dir=self._client.api.scratch()) as folder:
+                if ".safetensors" in like.suffixes:
+                    path = Path(folder, "start.safetensors")
+                    save_file({key: t.contiguous() for key, t in tensors.items()}, path)
+                else:
+                    path = Path(folder, "start.pt")
+                    torch.save(fields | {"state_dict": tensors} if fields else tensors, path)
+                for config in (*library_configs(like), *trainer_configs(like)):
+                    shutil.copyfile(config, _place_in(Path(folder), config))
+                self._queue.put(HeldCheckpoint(None, path, 0))
+        except Exception as error:  # training goes on, whatever its settings hold
+            logger.warning("histopick could not log the start: %s", error)
+
+    def _with_later_tasks(self, suite: dict[str, Any]) -> dict[str, Any]:
+        """Keep the tasks that the run has gained since the script was written."""
+        info = self._client.api.last_known(self._run.id)
+        merged = dict(suite)
+        named = {str(key).partition(":")[0] for part in TASKS for key in suite.get(part) or ()}
+        for part in TASKS if info and info.suite else ():
+            if isinstance(given := suite.get(part), Mapping) and info:
+                merged[part] = dict(given) | {
+                    f"{name}:{task.method or ''}": task.dataset
+                    for name, task in getattr(info.suite, part).items()
+                    if name not in named
+                }
+        return merged
 
     def close(self, *, wait: bool) -> None:
         """`wait` is for the scores too, if they would stop with this process."""
         self._queue.put(None)
         self._thread.join()
         try:
-            if (
-                wait
-                and self._client.api.http.embedded
-                and self._client.api.run_info(self._run.id).suite
-            ):
+            if wait and not self._client.api.http.embedded:
+                self._client.flush()
+                self._client.api.reconcile(self._run.id, trained=True)
+            elif wait and self._client.api.run_info(self._run.id).suite:
                 self._run.wait()
                 if best := (selection := self._run.select()).recommended:
                     logger.warning(
@@ -127,27 +189,32 @@ class Recorder:
             try:
                 self._log(held)
             except Exception as error:  # training goes on, and so must this thread
-                logger.warning("histopick could not log %s: %s", held.saved, error)
+                logger.warning("histopick could not log %s: %s", held.saved or "the start", error)
             finally:
                 held.close()
 
     def _log(self, held: HeldCheckpoint) -> None:
+        update = CheckpointUpdate(step=held.step)
         try:
-            if held.is_in_place():
-                return self._run.log_checkpoint(held.saved, step=held.step)
+            if held.saved and held.is_in_place():
+                return self._run._record(held.saved, None, update, self._live)
         except HistopickError:
             if held.is_in_place():
                 raise
         with tempfile.TemporaryDirectory(dir=self._client.api.scratch()) as folder:
-            logged = LoggedEpoch.checked(
-                {"run": self._run.id, "epoch": None, "update": {"step": held.step}}
-            )
-            return self._run._record(logged, held.copy_to(Path(folder)))
+            logged = LoggedEpoch(run=self._run.id, epoch=None, update=update, live=self._live)
+            return self._run._send(logged, held.copy_to(Path(folder)))
 
     def _take_advice(self) -> None:
         with suppress(HistopickError):  # logging tells of an outage
             if (advice := self._client.api.run_info(self._run.id).advice) and advice.stop:
                 self.reason_to_stop = advice.reason
+
+
+def _place_in(folder: Path, part: Path) -> Path:
+    place = folder / (".hydra" if part.parent.name == ".hydra" else "") / part.name
+    place.parent.mkdir(exist_ok=True)
+    return place
 
 
 def _state(status: os.stat_result) -> tuple[int, int, int]:
@@ -164,9 +231,14 @@ class Recording:
     stop_on_advice: bool
     _recorder: Recorder | None = None
 
-    def start(self, *, is_rank_0: bool) -> None:
+    def start(self, model: nn.Module, *, is_rank_0: bool) -> None:
         self.end(wait=False)
-        self._recorder = Recorder(self.run, self.suite, self.client) if is_rank_0 else None
+        self._recorder = Recorder(self.run, self.suite, self.client, model) if is_rank_0 else None
+
+    def begin(self, data: Sequence[object], start: Tensors | None, **fields: Any) -> None:
+        """`start` is None if training is resumed. `fields` lie beside it in the trainer's files."""
+        if self._recorder:
+            self._recorder.begin(data, start, fields)
 
     def saved(self, path: str | os.PathLike[str], step: int) -> bool:
         """Gives whether to stop, which only rank 0 knows."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -14,7 +15,7 @@ __all__ = ["HistopickCallback"]
 
 
 class HistopickCallback(TrainerCallback):
-    """Log each checkpoint that `train` saves.
+    """Log the weights that `train` starts from, and each checkpoint that it saves.
 
         >>> from histopick.integrations.transformers import HistopickCallback
         >>> callbacks = [HistopickCallback("luad", benchmarks={"crc": "tiles"})]  # for the Trainer
@@ -32,9 +33,13 @@ class HistopickCallback(TrainerCallback):
         self._recording = Recording(run, suite, client, stop_on_advice)
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        self._recording.start(is_rank_0=state.is_world_process_zero)
+        model, whole = parts["model"], StateDictOptions(full_state_dict=True, cpu_offload=True)
+        self._recording.start(model, is_rank_0=state.is_world_process_zero)
+        # Every rank asks for the weights, since they may be sharded.
+        start: Any = None if state.global_step else get_model_state_dict(model, options=whole)
+        self._recording.begin([parts.get("train_dataloader"), parts.get("processing_class")], start)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

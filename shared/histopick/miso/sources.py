@@ -1,5 +1,6 @@
 """The user's own images: bitmaps for MISO-1, or labelled masks or tissue for MISO-2."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +40,13 @@ def find_sources(
         root = sample.listing.root
         if sample.listing.reader or isinstance(root, ArchivePath):
             raise InputError(f"MISO takes a folder of image files, and {folder} is a container.")
-        sources = sorted(Source(i.path, root / i.path, i.label, i.group) for i in grouped.items)
+        subjects: Sequence[str | None] = grouped.separated.index.groups or [
+            item.group for item in grouped.items
+        ]
+        sources = sorted(
+            Source(item.path, root / item.path, item.label, subject)
+            for item, subject in zip(grouped.items, subjects, strict=True)
+        )
     check_sources(settings, sources)
     return sources
 

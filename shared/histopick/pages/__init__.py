@@ -75,7 +75,8 @@ def export_command(run: str, epoch: int) -> str:
 
 def score_rows(selection: Selection) -> Iterator[tuple[object, list[str]]]:
     """Each epoch, with its scores as text."""
-    for epoch, *values in zip(*selection.table.values(), strict=True):
+    columns = (selection.table[name] for name in selection.metrics())
+    for epoch, *values in zip(selection.table["epoch"], *columns, strict=True):
         yield epoch, [number(value) for value in values]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,11 +32,23 @@ if TYPE_CHECKING:
 LEAST_TESTED = 3  # any two points correlate perfectly
 MOST_CLASSES = 10  # labels with more distinct numbers are a measurement
 MOST_BARS, MOST_DOTS = 30, 500
+# Columns whose names are made of these words alone say where or which a tile is.
+_BOOKKEEPING = re.compile(
+    r"[xyzwhijn]\d?|[xy](min|max|ini|pos|coord)|rows?|col(umn)?s?|image(row|col)|array|pxl|px|pixel"
+    r"|fullres|in|tissue|coords?|coordinate|pos|position|loc|location|spatial|center|centre|centroid"
+    r"|left|top|right|bottom|min|max|start|end|offset|width|height|size|level|mpp|mag(nification)?"
+    r"|um|tile|patch|spot|slide|image|index|idx|number|num|no|unnamed|\d+|fold|seed|batch|split"
+)
+# These describe a patient or a scan. They may be what is to be predicted, or only lie beside it.
+_CLINICAL = re.compile(
+    r"age|sex|gender|year|date|days?|months?|time|event|status|stage|grade|os|pfs|dfs|survival"
+    r"|censor(ed|ship)|bmi|weight|total|counts?|qc|blur|(tissue|background)(percent|fraction|ratio)"
+)
 
 
 class RegressionSettings(SplitSettings):
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = (
-        None  # None: all that are numbers
+        None  # None: every measurement
     )
     components: Annotated[int, Field(ge=1, le=4096)] = 256
     strengths: Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=100)] = (
@@ -83,9 +96,9 @@ def predict(
     fitted = np.concatenate([parts.train, parts.validation])
     points = principal_components(features, fitted, settings.components)
     spread = np.sqrt(_mean_of_known((truth[fitted] - _mean_of_known(truth[fitted])) ** 2))
-    tried = _ridge(points, truth, parts.train, parts.validation, settings.strengths)
+    tried = _ridge(points, truth, parts.train, parts.tuning, settings.strengths)
     errors = np.nansum(
-        ((tried - truth[parts.validation]) / np.where(spread > 0, spread, 1)) ** 2, axis=(1, 2)
+        ((tried - truth[parts.tuning]) / np.where(spread > 0, spread, 1)) ** 2, axis=(1, 2)
     )
     strength = settings.strengths[errors.argmin()]
     return _ridge(points, truth, fitted, parts.test, [strength])[0], strength
@@ -101,7 +114,8 @@ def targets_of(index: Index, settings: RegressionSettings) -> tuple[dict[str, Ar
         raise InputError(f"it has no column {min(unknown)!r}, which `targets` names.")
     targets, mixed = {}, []
     for name, cells in columns.items():
-        if named and name.casefold() not in named:
+        is_wanted = name.casefold() in named if named else not _is_bookkeeping(name)
+        if not is_wanted:
             continue
         try:
             values = numbers(cells)
@@ -116,7 +130,16 @@ def targets_of(index: Index, settings: RegressionSettings) -> tuple[dict[str, Ar
             raise InputError(f"its column {name!r} does not vary.")
     if not targets:
         near = f" Not every cell of {', '.join(mixed[:5])} is a number." if mixed else ""
-        raise InputError(f"regression needs a table with a column of numbers that vary.{near}")
+        raise InputError(
+            "regression needs a table with a column of numbers that vary, apart from coordinates "
+            f"and IDs.{near} To choose, set `targets` under [regression]."
+        )
+    unclear = [name for name in targets if _is_clinical(name)]
+    if unclear and len(targets) > 1 and not named:
+        raise InputError(
+            f"it is unclear whether {_some(unclear)} should be predicted, among "
+            f"{_some([*targets])}. List the columns to predict as `targets` under [regression]."
+        )
     return targets, mixed
 
 
@@ -231,6 +254,20 @@ def _mean_of_known(values: Array) -> Array:
     return np.asarray(np.nansum(values, axis=0) / np.where(known, known, np.nan))
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def _is_bookkeeping(name: str) -> bool:
+    words = _words(name)
+    is_a_gene = name.isupper() and name.isalnum() and len(name) > 1 and name != "ID"  # such as MAX
+    return not is_a_gene and (words[-1:] == ["id"] or all(map(_BOOKKEEPING.fullmatch, words)))
+
+
+def _is_clinical(name: str) -> bool:
+    return any(map(_CLINICAL.fullmatch, [*_words(name), "".join(_words(name))]))
+
+
 def _is_a_number(cell: str) -> bool:
     return bool(cell) and cell.lstrip("+-").replace(".", "").replace(",", "").isdecimal()
 
@@ -245,6 +282,7 @@ regression = Method(
     "pearson",
     by_site=True,
     reads_columns=True,
+    version=2,
     settings=RegressionSettings,
     quick={"tiles": 5_000},
     kinds=("tiles", "classes", "slides"),

@@ -120,7 +120,7 @@ def _design(index: Index, least: int) -> Design:
     if not (index.sites and index.labels):
         raise InputError("robustness needs each tile's site. Give a table with a `site` column.")
     classes, label = np.unique(index.labels, return_inverse=True)
-    sites, site = np.unique(index.sites, return_inverse=True)
+    sites, site = np.unique(np.where(index.left_out or False, "", index.sites), return_inverse=True)
     counts = np.zeros((len(classes), len(sites)), int)
     np.add.at(counts, (label, site), 1)
     rows, columns = [*range(len(classes))], [*np.flatnonzero(sites != "")]

@@ -85,7 +85,7 @@ def predict(
     points = principal_components(features, fitted, settings.components)
     train, validation, both = (
         PartialLikelihood(points[rows], time[rows], event[rows])
-        for rows in (parts.train, parts.validation, fitted)
+        for rows in (parts.train, parts.tuning, fitted)
     )
     strength = min(
         sorted(settings.strengths, reverse=True), key=lambda s: validation.loss(train.fit(s))
@@ -101,7 +101,8 @@ def patients_of(index: Index) -> Patients:
         )
     members: dict[object, list[int]] = {}
     for item, patient in enumerate(index.groups or range(len(time))):
-        members.setdefault(patient, []).append(item)
+        if not (index.left_out and index.left_out[item]):
+            members.setdefault(patient, []).append(item)
     if len(members) > MOST_PATIENTS:
         raise InputError(
             f"it has over {MOST_PATIENTS:,} patients. Does it lack a `patient` column?"

@@ -1,6 +1,7 @@
 """A packed dataset: its shards, and what is known of each tile."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from itertools import accumulate
@@ -54,10 +55,12 @@ class Index(Details):
     labels: list[str] | None = None
     splits: list[Split] | None = None
     groups: list[str] | None = None
+    copies: list[NonNegativeInt] | None = None  # the first item with its pixels, if any repeats
+    left_out: list[bool] | None = None  # such items would leak, and are in no split
 
     @model_validator(mode="after")
     def _one_value_each(self) -> Self:
-        lists = [self.labels, self.splits, self.groups, self.sites, *self.attributes.values()]
+        lists = [*(v for k, v in self if k != "attributes"), *self.attributes.values()]
         if any(values is not None and len(values) != len(self.paths) for values in lists):
             raise ValueError("the index's lists differ in length")
         return self
@@ -103,6 +106,9 @@ class About(Request):
     sites: NonNegativeInt = 0
     details: Digest | None = Field(None, description="A blob of each item's site and attributes.")
     origin: Origin | None = None
+    fingerprints: Digest | None = Field(None, description="A blob: a hash of each item's pixels.")
+    is_separated: bool = Field(False, description="Groups and copies were looked for in it.")
+    no_groups: bool = Field(False, description="Its items were declared independent.")
 
 
 class TiledSlide(Request):
@@ -145,6 +151,14 @@ class Manifest(Request):
     def count(self) -> int:
         return len(self.slides) if self.kind == "slides" else sum(map(self._items_in, self.shards))
 
+    def with_index(self, index: Index, put: Callable[[bytes], str]) -> Self:
+        """Give it another index of the same items. `put` stores a blob and gives its digest."""
+        counts = {
+            "splits": dict(Counter(index.splits or ())),
+            "groups": len({*(index.groups or ())}),
+        }
+        return self.model_copy(update={"index": put(index.to_bytes()), **counts}, deep=True)
+
     def contents(self) -> str:
         """What `count` counts, and what it leaves out."""
         noun = {"tiles": "tile", "classes": "tile", "slides": "slide"}.get(self.kind, "image")
@@ -185,7 +199,12 @@ class Manifest(Request):
     def blobs(self) -> list[str]:
         shards = [digest for shard in self.shards + self.training for digest in shard.blobs()]
         slides = [blob for slide in self.slides for blob in (slide.thumbnail, slide.coordinates)]
-        return [self.index, *shards, *slides, *filter(None, [self.about.details])]
+        return [
+            self.index,
+            *shards,
+            *slides,
+            *filter(None, [self.about.details, self.about.fingerprints]),
+        ]
 
     def _items_in(self, shard: Shard) -> int:
         return 1 if self.kind == "bags" else shard.count

@@ -61,6 +61,9 @@ class AliasInfo(BaseModel):
     created_at: datetime
 
 
+LAST_COPY = "may be the last copy, since its file has gone or changed"
+
+
 class Prunable(BaseModel):
     epochs: list[int]
     bytes: int
@@ -89,6 +92,9 @@ class CheckpointUpdate(Request):
     more_follow: bool = Field(
         False, description="More epochs follow at once, so the picks wait for those, or 10 minutes."
     )
+    in_training: bool = Field(
+        False, description="Held-out tasks then wait for `POST /reconcile?trained=true`."
+    )
 
 
 class ResultInfo(BaseModel):
@@ -115,6 +121,7 @@ class CheckpointInfo(BaseModel):
     pruned: bool
     in_place: bool = Field(False, description="Its weights are read from `location`.")
     location: Location | None = None
+    reading: Reading | None = None
     results: dict[str, ResultInfo] = Field(description="By the name of the evaluation.")
 
 

@@ -1,5 +1,6 @@
 """A selection, and how to ask for one."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -18,6 +19,13 @@ Columns = dict[str, list[int | float | None]]
 ColumnNames = str | Iterable[str]
 
 BENCHMARK_ROLES: tuple[Role, ...] = ("classification", "segmentation", "other")
+
+# The names of the columns that `histopick.tables.companions` explains.
+_COMPANION = re.compile(r".+_stderr(_paired|_correlation)?|extra_.+_(dataset|in_(seed|fold)_.+)")
+
+
+def is_companion(name: str) -> bool:
+    return bool(_COMPANION.fullmatch(name))
 
 
 class TableOptions(Request):
@@ -56,7 +64,7 @@ class Candidate(BaseModel):
 class Confidence(BaseModel):
     chance: float = Field(description="That this epoch would be chosen again.")
     tied: list[int] = Field(
-        description="The epochs that cannot be told from it: 90% likely, the best is among them."
+        description="The recommendation's `tied`. The pick is tied with it if it is among them."
     )
     gain: dict[str, tuple[float, float]] = Field(description="The 95% interval of each gain.")
 
@@ -95,9 +103,7 @@ class Recommendation(Choice):
     )
     gain: float = Field(description="The expected mean benchmark gain over the last checkpoint.")
     interval: tuple[float, float] = Field(description="The 90% interval of the gain.")
-    tied: list[int] = Field(
-        description="It, and the fewest checkpoints that hold the best with 90% probability."
-    )
+    tied: list[int] = Field(description="It, and the checkpoints that cannot be told from it.")
     trades: dict[str, float] = Field(
         description="Each benchmark's expected gain; positive is better."
     )
@@ -202,10 +208,14 @@ class Selection(BaseModel):
     def picks_at(self, epoch: int) -> list[AliasName]:
         return [name for name, choice in self.choices().items() if choice.epoch == epoch]
 
+    def metrics(self) -> dict[str, Role]:
+        """Give the columns' roles, without the columns that only describe another one."""
+        return {name: role for name, role in self.columns.items() if not is_companion(name)}
+
     def diagnostics(self) -> list[str]:
         return [name for name in ("stain_stability", "patch_locality") if name in self.table]
 
     def held_out(self) -> list[str]:
         """The scores of the held-out tasks."""
-        ignored = (name for name, role in self.columns.items() if role == "ignored")
+        ignored = (name for name, role in self.metrics().items() if role == "ignored")
         return [n for n in ignored if n.startswith(HELD_OUT) and "stderr" not in n.lower()]

@@ -173,8 +173,9 @@ PROFILES: dict[Profile, dict[str, Any]] = {
 
 
 def overlaid(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay settings over others, table within table."""
     merged = dict(defaults)
     for key, value in overrides.items():
-        both_tables = isinstance(value, dict) and key in merged
-        merged[key] = {**merged[key], **value} if both_tables else value
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = overlaid(merged[key], value) if both_tables else value
     return merged

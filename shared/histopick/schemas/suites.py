@@ -65,6 +65,11 @@ class Suite(ReadOptions):
     branch: BranchName = "student"
     mpp: list[PositiveFloat] = Field([], description="The µm/px that the run was trained at.")
     config: dict[str, Any] = Field({}, description="Overrides of the profile, as in a config file.")
+    detected: dict[str, Any] = Field(
+        {},
+        description="The [encoder] settings that the checkpoints' readings correct. The server "
+        "keeps them up to date, and `config` overrides them.",
+    )
 
     @field_validator("benchmarks")
     @classmethod
@@ -82,6 +87,8 @@ class Suite(ReadOptions):
     def settings(self) -> Settings:
         """Without the methods' tables, so that it reads whichever of them are installed."""
         values = overlaid(PROFILES[self.profile], self.config)
+        if self.detected and isinstance(stated := values.get("encoder", {}), dict):
+            values["encoder"] = self.detected | {k: v for k, v in stated.items() if v is not None}
         return Settings.checked({k: v for k, v in values.items() if k in Settings.model_fields})
 
     def with_defaults(self, **settings: Any) -> Self:
@@ -96,6 +103,10 @@ class Suite(ReadOptions):
         precision = self.settings().precision or DEFAULT_PRECISION[pool]
         decoder = {"mixed_precision": mixed_precision and precision != "float32"}
         return self.with_defaults(repeats=repeats or DEFAULT_REPEATS, nuclei=decoder), precision
+
+    def asks_the_same_as(self, other: "Suite | None") -> bool:
+        """Compare what users set, and not what was detected in the checkpoints."""
+        return other is not None and self == other.model_copy(update={"detected": self.detected})
 
     def of_average(self, weights: list[str | None]) -> str:
         """A digest of all that an average of a run's checkpoints depends on."""
@@ -137,6 +148,7 @@ class EvaluationSpec(BaseModel):
     encoder: EncoderSettings
     model: str | None = None  # these two serve for a file that was uploaded as it is
     key: str | None = None
+    folds: bool | None = None  # its groups are so few that they are tested in turn
     details: str | None = None  # the digest of the items' sites and other columns, if they count
 
     @property

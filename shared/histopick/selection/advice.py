@@ -42,7 +42,7 @@ def advise(posterior: Posterior | None) -> Advice:
     if _chance_of_a_recent_best(posterior, 1) > STOP_BELOW:
         return Advice(stop=False, reason="it is not yet clear that the scores have peaked")
     epochs = posterior.epochs
-    peak = f"{posterior.curves.table.axis} {epochs[posterior.means.mean(axis=0).argmax()]}"
+    peak = f"{posterior.curves.table.axis} {epochs[posterior.fitted.argmax()]}"
     reason = f"the scores peaked near {peak}, and have not come back by {epochs[-1]}"
     return Advice(stop=True, reason=reason)
 
@@ -51,7 +51,7 @@ def _chance_of_a_recent_best(posterior: Posterior, leeway: int) -> float:
     """With a `leeway` of 1 a near tie counts, and with -1 only a clear lead."""
     epochs, draws = posterior.epochs, posterior.draws
     noise = [posterior.curves[column].noise for column in posterior.benchmarks] / posterior.units
-    margin = leeway * (LEAST_FALL * math.hypot(*noise) / len(noise) + 1e-9)
+    margin = leeway * (LEAST_FALL * math.sqrt(posterior.votes.variance(noise**2)) + 1e-9)
     since = min(epochs[-LEAST_RECENT], epochs[-1] - math.floor(RECENT_SHARE * np.ptp(epochs)))
     leads = draws[:, epochs >= since].max(axis=1) - draws[:, epochs < since].max(axis=1)
     return float((leads >= -margin).mean())

@@ -1,6 +1,5 @@
 """Sentences on what to be wary of in a table, and in a recommendation."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from histopick.schemas.selections import Pick
 from histopick.selection.dual_metric import min_max
 from histopick.selection.posterior import Posterior
-from histopick.tables.names import dataset_of
 from histopick.tables.table import MetricTable
 from histopick.text import listed, truncated_list
 
@@ -29,16 +27,6 @@ def of_columns(table: MetricTable) -> Iterator[str]:
             f"By its name, {truncated_list(guessed)} is a benchmark's error, so it votes and "
             "lower is better. If it is a training loss, --ignore it."
         )
-    by_dataset = defaultdict(list)
-    for column in table.benchmarks():
-        if column.name not in table.stated.roles:
-            by_dataset[dataset_of(column.name)].append(column)
-    for dataset, columns in by_dataset.items():
-        # A dataset may well have both a classification and a segmentation task.
-        is_two_tasks = sorted(c.role for c in columns) == ["classification", "segmentation"]
-        if dataset and len(columns) > 1 and not is_two_tasks:
-            names = truncated_list(column.name for column in columns)
-            yield f"{names} each vote. If they score one benchmark, --ignore all but one."
 
 
 def of_collapse(table: MetricTable, epoch: int) -> str | None:

@@ -9,7 +9,6 @@ from histopick.arrays import Array
 from histopick.schemas.selections import Confidence
 from histopick.selection.curves import LEAST_POINTS, Curves
 from histopick.selection.pick_inputs import PickInputs
-from histopick.selection.posterior import Posterior
 from histopick.tables.table import Column
 from histopick.text import truncated_list
 
@@ -34,12 +33,14 @@ def limits_of(inputs: PickInputs) -> Iterator[str]:
 
 
 def can_judge(inputs: PickInputs) -> bool:
-    is_known = all(c.resampled is not None or c.stderr is not None for c in inputs.benchmarks)
+    is_known = all(c.has_known_noise for c in inputs.benchmarks)
     return 1 < len(inputs.rows) <= MOST_ROWS and (inputs.has_curves or is_known)
 
 
-def confidence_in(places: Mapping[PickInputs, int], *, smooth: bool) -> Iterator[Confidence]:
-    """Of each pick, given its place among its rows. They share the imagined repeats."""
+def confidence_in(
+    places: Mapping[PickInputs, int], tied: list[int], *, smooth: bool
+) -> Iterator[Confidence]:
+    """Judge each pick, given its place among its rows. `tied` are the recommendation's ties."""
     random, wins = np.random.default_rng(0), Counter[PickInputs]()
     for _ in range(0, REPEATS, AT_ONCE):
         drawn: dict[Column, tuple[Array, Array]] = {}
@@ -53,7 +54,7 @@ def confidence_in(places: Mapping[PickInputs, int], *, smooth: bool) -> Iterator
         row = inputs.rows[place]
         yield Confidence(
             chance=wins[inputs] / REPEATS,
-            tied=Posterior(inputs.curves, inputs.benchmarks, inputs.rows).tied_with(row),
+            tied=tied,
             gain={column.name: _gain(inputs, column, row) for column in inputs.benchmarks},
         )
 

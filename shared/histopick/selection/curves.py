@@ -7,6 +7,7 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.selection.noise import KnownNoise
 from histopick.selection.regression import Points, regress
+from histopick.selection.votes import scale_of
 from histopick.tables.table import Column, MetricTable
 
 LEAST_POINTS = 8  # to smooth, or to judge a pick by its curves alone
@@ -51,15 +52,19 @@ class Curves(dict[Column, Curve]):
     def __missing__(self, column: Column) -> Curve:
         rows = column.known
         curve = fit_curve(
-            self.epochs[rows], column.values[rows], column.sign, KnownNoise.of(column)
+            self.epochs[rows],
+            column.values[rows],
+            column.sign,
+            KnownNoise.of(column),
+            scale_of(column),
         )
         return self.setdefault(column, curve)
 
 
 def fit_curve(
-    epochs: Array, values: Array, sign: int = 1, known: KnownNoise | None = None
+    epochs: Array, values: Array, sign: int = 1, known: KnownNoise | None = None, scale: float = 1
 ) -> Curve:
-    """Of finite values. `sign` is -1 if lower ones are better."""
+    """Fit finite values. `sign` is -1 if lower ones are better, and `scale` what counts as 1."""
     known = known or KnownNoise.none(len(values))
     if len(values) == 1 or not (np.ptp(values) or known.typical):
         return Curve(epochs, values, np.zeros((len(values), 1)), known, 0)
@@ -86,20 +91,16 @@ def fit_curve(
 
     starts = _block_starts(len(values), jumps)
     sizes = np.diff(starts, append=len(values))
-    knots, shared = (
-        np.add.reduceat(epochs.astype(float), starts) / sizes,
-        np.add.reduceat(known.shared / unit, starts) / sizes[:, None],
-    )
+    knots = np.add.reduceat(epochs.astype(float), starts) / sizes
     points = Points(
         time=(knots - knots[0]) / np.ptp(knots),
         values=np.add.reduceat(scores, starts) / sizes,
         piece=np.searchsorted(jumps, starts, side="right"),
         sizes=sizes,
-        covariance=shared @ shared.T
-        + np.diag(np.add.reduceat(known.own, starts) / (unit * sizes) ** 2),
+        covariance=known.of_block_means(starts) / unit**2,
         known=known.typical / unit if known.typical > 1e-9 * unit else 0,
         least_scatter=least_scatter,
-        rare_scatter=RARE_SCATTER * max(1, 1 / unit),
+        rare_scatter=RARE_SCATTER * max(1, scale / unit),
     )
     fit = regress(points)
     return Curve(

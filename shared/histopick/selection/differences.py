@@ -12,6 +12,7 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.selection.curves import LEAST_POINTS, Curve
 from histopick.selection.entrants import Entrant, Field
+from histopick.tables.companions import deviations
 from histopick.tables.table import Column
 
 LEAST_ERROR = 1e-4  # of a score, since rounded ones can agree exactly
@@ -45,19 +46,26 @@ class Score:
 
     @property
     def is_assumed(self) -> bool:
-        known = self.curve.known
-        has_noise = known.shared.any() or known.own.any() or self.column.repeated is not None
-        return not has_noise and self.column.protocol is None and len(known.own) < LEAST_POINTS
+        is_short = self.column.known.sum() < LEAST_POINTS
+        return is_short and self.column.protocol is None and not self.column.has_known_noise
+
+    @property
+    def resampled(self) -> Array:
+        """Its deviations on the resampled test sets, which every run of its protocol shares."""
+        if self.column.resampled is None:
+            return np.zeros(0)
+        row = [self.entrant.row]
+        return np.asarray(deviations(self.column.resampled[:, row], self.column.values[row])[0])
 
     def variance(self, *, smoothed: bool) -> float:
-        """Apart from the resampled test set's."""
-        if self.entrant.table.replicates and self.column.stderr is None:
-            return (
-                LEAST_ERROR * self.measured
-            ) ** 2  # their spread is added for all benchmarks at once
-        curve, own = self.curve, self.curve.known.own[self.place]
-        if self.column.resampled is not None:  # then the scatter is the checkpoints' own
-            return float(own + smoothed * curve.scatter**2)
+        """Give its variance, apart from that of the resampled test set."""
+        if self.column.replicates and self.column.stderr is None:
+            # Their spread is added for all benchmarks at once.
+            return (LEAST_ERROR * self.measured) ** 2
+        curve = self.curve
+        own = max(0, curve.known.total[self.place] - self.resampled @ self.resampled)
+        if self.column.resampled is not None or self.column.paired is not None:
+            return float(own + smoothed * curve.scatter**2)  # which is the checkpoints' own
         least = (ASSUMED_ERROR * self.measured) ** 2 if self.is_assumed else 0
         values = self.column.values[self.column.known]
         if self.is_assumed and len(values) > 2:  # a fit to so few takes their zigzag for the curve
@@ -75,7 +83,7 @@ class Score:
 class Differences:
     """In common units, where higher is better.
 
-    The benchmarks' errors are taken as independent, unless seeds or folds show how they move.
+    The datasets' errors are taken as independent, unless seeds or folds show how they move.
     """
 
     def __init__(self, field: Field, *, smoothed: bool) -> None:
@@ -89,10 +97,11 @@ class Differences:
                 for row in self.scores
             ]
         )
-        self.unit, self.means = field.unit, (self.values / field.units[:, None]).mean(axis=0)
+        votes = field.votes
+        self.unit, self.means = votes.unit, votes.mean(self.values / votes.units[:, None])
         each = np.array([_covariance(row, smoothed) for row in self.scores])
-        self.covariance = (each / field.units[:, None, None] ** 2).sum(axis=0) / len(each) ** 2
-        if replicated := [n for n, e in enumerate(field.entrants) if e.table.replicates]:
+        self.covariance = votes.variance(each / votes.units[:, None, None] ** 2)
+        if replicated := [n for n, e in enumerate(field.entrants) if e.replicates]:
             spread = _between_replicates([field.entrants[n] for n in replicated], field)
             own = replicated, replicated
             self.covariance[own] = np.maximum(self.covariance[own], spread)
@@ -108,7 +117,7 @@ class Differences:
 
 def _covariance(scores: Sequence[Score], smoothed: bool) -> Array:
     variances = [score.variance(smoothed=smoothed) for score in scores]
-    shared = [score.curve.known.shared[score.place] for score in scores]
+    shared = [score.resampled for score in scores]
     if len({*map(len, shared)}) > 1:
         return np.diag([v + own @ own for v, own in zip(variances, shared, strict=True)])
     return np.asarray(np.diag(variances) + np.array(shared) @ np.array(shared).T)
@@ -119,11 +128,17 @@ def _between_replicates(entrants: list[Entrant], field: Field) -> Array:
     residuals = []
     for entrant in entrants:
         columns = [entrant.columns[name] for name in field.benchmarks]
-        apart = [c.sign * (np.asarray(c.repeated) - c.values)[:, entrant.row] for c in columns]
-        residuals.append((np.nan_to_num(apart) / field.units[:, None]).mean(axis=0))
+        apart = [
+            [
+                c.sign * (c.replicates.get(n, c.values) - c.values)[entrant.row]
+                for n in entrant.replicates
+            ]
+            for c in columns
+        ]
+        residuals.append(field.votes.mean(np.nan_to_num(apart) / field.votes.units[:, None]))
     counts, (labels, *others) = (
         np.array([*map(len, residuals)]),
-        {tuple(e.table.replicates) for e in entrants},
+        {tuple(e.replicates) for e in entrants},
     )
     freedom = (counts - 1).sum()
     if len(entrants) > 1 and not others and labels[0].startswith("fold"):

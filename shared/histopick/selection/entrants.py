@@ -1,17 +1,17 @@
 """The checkpoints that several runs put forward, and the scores by which they can be compared."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from histopick.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.selections import Recommendation
 from histopick.selection.curves import Curves
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
+from histopick.selection.votes import Votes
 from histopick.tables.names import key
 from histopick.tables.percent import SURELY_PERCENT, in_fractions
 from histopick.tables.table import Column, MetricTable
@@ -39,10 +39,14 @@ class Entrant:
         return {key(name): column for name, column in self.table.columns.items()}
 
     @cached_property
-    def units(self) -> dict[str, float]:
-        """Of the benchmarks that chose its checkpoint."""
-        pairs = zip(self.posterior.benchmarks, self.posterior.units, strict=True)
-        return {key(column.name): unit for column, unit in pairs}
+    def voters(self) -> list[str]:
+        """The keys of the benchmarks that chose its checkpoint."""
+        return [key(column.name) for column in self.posterior.benchmarks]
+
+    @cached_property
+    def replicates(self) -> list[str]:
+        """The seeds or folds that its scores are the means of."""
+        return sorted({label for c in self.posterior.benchmarks for label in c.replicates})
 
 
 @dataclass(frozen=True)
@@ -70,15 +74,13 @@ class Field:
         return shared
 
     @cached_property
-    def units(self) -> Array:
-        return np.median(
-            [[e.units[name] for name in self.benchmarks] for e in self.entrants], axis=0
-        )
-
-    @property
-    def unit(self) -> float:
-        """What turns a mean of scores in common units back into their own, if they share one."""
-        return 1.0 if np.ptp(self.units) else float(self.units[0])
+    def votes(self) -> Votes:
+        """One weighting serves all runs. It is judged from their scores, laid end to end."""
+        pooled = []
+        for name in self.benchmarks:
+            columns = [entrant.columns[name] for entrant in self.entrants]
+            pooled.append(replace(columns[0], values=np.concatenate([c.values for c in columns])))
+        return Votes.of(pooled)
 
     def is_alike(self, name: str) -> bool:
         first, *others = (entrant.columns.get(name) for entrant in self.entrants)
@@ -98,11 +100,11 @@ class Field:
 
     @cached_property
     def _obstacles(self) -> dict[str, str | None]:
-        every = {name: e.columns[name].name for e in self.entrants for name in e.units}
+        every = {name: e.columns[name].name for e in self.entrants for name in e.voters}
         return {name: self._obstacle(name, spelling) for name, spelling in every.items()}
 
     def _obstacle(self, name: str, spelling: str) -> str | None:
-        if lacking := [e.run for e in self.entrants if name not in e.units]:
+        if lacking := [e.run for e in self.entrants if name not in e.voters]:
             return f"{spelling} has no vote in {truncated_list(lacking)}"
         if self.is_alike(name):
             sizes = {e.run: abs(e.columns[name].values[e.row]) for e in self.entrants}

@@ -5,52 +5,61 @@ from dataclasses import dataclass
 import numpy as np
 
 from histopick.arrays import Array
+from histopick.tables.companions import MOST_CORRELATION, deviations, paired_variance
 from histopick.tables.table import Column
 
 
 @dataclass(frozen=True)
 class KnownNoise:
-    """Its covariance between points is `shared @ shared.T + diag(own)`."""
+    """Each array has a value for each point. The paired noise is a Markov chain along them."""
 
-    shared: Array  # (points, resamples): of the test sample, which all checkpoints have in common
-    own: Array  # (points,): variances, of a stated standard error and of the head's seed
+    total: Array  # the variance of a score by itself
+    paired: Array  # the variance that is left when it is compared with the run's other scores
+    correlation: Array  # of the paired noise with the previous point's
 
     @classmethod
     def none(cls, points: int) -> "KnownNoise":
-        return cls(np.zeros((points, 0)), np.zeros(points))
+        return cls(np.zeros(points), np.zeros(points), np.zeros(points))
 
     @classmethod
     def of(cls, column: Column) -> "KnownNoise":
-        """At the rows that have a value."""
+        """Read it at the rows that have a value."""
         rows = column.known
-        shared, own = np.zeros((rows.sum(), 0)), np.zeros(rows.sum())
-        if column.stderr is not None and (is_given := np.isfinite(column.stderr[rows])).any():
-            stderr = column.stderr[rows]
-            own += np.where(is_given, stderr, np.median(stderr[is_given])) ** 2
-        if column.resampled is not None:
-            shared = _deviations(column.resampled[:, rows], column.values[rows])
-        if column.repeated is not None and len(column.repeated) > 1:
-            by_seed = _deviations(column.repeated[:, rows], column.values[rows])
-            # Resampling already shows as much of it as falls on single test items.
-            own += max(0, _paired(by_seed) / len(column.repeated) - _paired(shared))
-        return cls(shared, own)
+        total = _filled(column.stderr, rows) ** 2
+        if column.replicates:
+            stack = np.array([*column.replicates.values()])[:, rows]
+            total += paired_variance(deviations(stack, column.values[rows])) / len(stack)
+        paired = total if column.paired is None else _filled(column.paired, rows) ** 2
+        return cls(total, paired, _filled(column.correlation, rows).clip(0, MOST_CORRELATION))
 
     @property
     def typical(self) -> float:
         """The standard deviation of one point, less what moves all points alike."""
-        return float(np.sqrt(_paired(self.shared) + self.own.mean()))
+        return float(np.sqrt(self.paired.mean()))
 
     def of_difference(self, first: int, second: int) -> float:
-        """A variance."""
-        apart = self.shared[first] - self.shared[second]
-        return float(apart @ apart + self.own[first] + self.own[second])
+        """Give the variance of the difference between two points."""
+        first, second = sorted((first, second))
+        both, correlation = self.paired[[first, second]], self.correlation[first + 1 : second + 1]
+        return float(both.sum() - 2 * correlation.prod() * np.sqrt(both.prod()))
+
+    def of_block_means(self, starts: Array) -> Array:
+        """Give the covariance of the means of the blocks of neighbours that begin at `starts`."""
+        sizes = np.diff(starts, append=len(self.paired))
+        if not self.correlation.any():
+            return np.diag(np.add.reduceat(self.paired, starts) / sizes**2)
+        blocks = np.arange(len(starts)).repeat(sizes)
+        weights = np.zeros((len(blocks), len(starts)))  # (points, blocks)
+        weights[np.arange(len(blocks)), blocks] = np.sqrt(self.paired) / sizes[blocks]
+        carried = weights.copy()  # each point's own, and what reaches it from the earlier ones
+        for point in range(1, len(blocks)):
+            carried[point] += self.correlation[point] * carried[point - 1]
+        half = weights.T @ carried
+        return np.asarray(half + half.T - weights.T @ weights)
 
 
-def _deviations(draws: Array, measured: Array) -> Array:
-    """(points, draws), scaled so that their product is the covariance."""
-    filled = np.where(np.isfinite(draws), draws, measured)
-    return np.asarray((filled - filled.mean(axis=0)).T / np.sqrt(len(draws) - 1))
-
-
-def _paired(deviations: Array) -> float:
-    return float(deviations.var(axis=0, ddof=1).sum()) if len(deviations) > 1 else 0
+def _filled(values: Array | None, rows: Array) -> Array:
+    """Take those rows, with the median in place of a gap, or zeros if there is no value."""
+    if values is None or not (is_given := np.isfinite(values[rows])).any():
+        return np.zeros(rows.sum())
+    return np.where(is_given, values[rows], np.median(values[rows][is_given]))

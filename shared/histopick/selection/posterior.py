@@ -7,15 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from histopick.arrays import Array
-from histopick.selection.curves import MOST_BLOCKS, Curves, root_of
+from histopick.selection.curves import Curves, root_of
+from histopick.selection.votes import Votes
 from histopick.tables.table import Column, complete_rows
-from histopick.text import truncated_list
+from histopick.text import listed, truncated_list
 
 MOST_CANDIDATES = 250  # of a longer run, so many are looked at, evenly spread
 DRAWS = 2000
-TIED_MASS = 0.9
-SMALLEST_PLAIN, LARGEST_PLAIN = 0.1, 2  # typical scores that count as they are
-TINY_ERROR = 0.02
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,23 @@ class Posterior:
         return np.asarray(self.curves.epochs[self.candidates])
 
     @cached_property
+    def votes(self) -> Votes:
+        return Votes.of(self.benchmarks)
+
+    @property
     def units(self) -> Array:
-        """(benchmarks,): what each was divided by."""
-        sizes = np.array([_typical(column) for column in self.benchmarks])
-        is_percent = [column.direction == "higher" for column in self.benchmarks] & (sizes <= 100)
-        units = np.where(
-            sizes <= LARGEST_PLAIN, 1, np.where(is_percent, 100, sizes / LARGEST_PLAIN)
-        )
-        # If all are tiny, so is a gain that matters.
-        return np.asarray(units * min(1, sizes.max() / SMALLEST_PLAIN or 1))
+        return self.votes.units
+
+    @cached_property
+    def fitted(self) -> Array:
+        """(candidates,): the mean score on the fitted curves."""
+        return self.votes.mean(self.means)
+
+    @cached_property
+    def measured(self) -> Array:
+        """(rows,): the mean score as it was measured."""
+        scores = np.array([column.sign * column.values[self.rows] for column in self.benchmarks])
+        return self.votes.mean(scores / self.units[:, None])
 
     @cached_property
     def means(self) -> Array:
@@ -64,38 +70,33 @@ class Posterior:
         return self.means - self.means[:, [over]], np.array(doubts)
 
     def mean_gain(self, over: int = -1) -> tuple[Array, Array]:
-        """The same for the mean of the benchmarks, whose noise is taken as independent."""
+        """Give the same for the mean score."""
         gains, doubts = self.gains(over)
-        return gains.mean(axis=0), np.linalg.norm(doubts, axis=0) / len(doubts)
+        return self.votes.mean(gains), np.sqrt(self.votes.variance(doubts**2))
 
     @cached_property
     def draws(self) -> Array:
         """(draws, candidates): mean scores that could be the true ones."""
-        root = root_of(np.sum([spread @ spread.T for spread in self._spreads], axis=0))
-        normals = np.random.default_rng(0).normal(size=(DRAWS, len(root)))
-        return np.asarray(self.means.mean(axis=0) + normals @ root.T / len(self.benchmarks))
+        covariances = np.array([spread @ spread.T for spread in self._spreads])
+        root = root_of(self.votes.variance(covariances))
+        return np.asarray(
+            self.fitted + np.random.default_rng(0).normal(size=(DRAWS, len(root))) @ root.T
+        )
 
     @cached_property
     def spikes(self) -> list[int]:
         """The epochs whose scores were set aside as noise, and would otherwise be the best."""
         epochs = self.curves.epochs[self.rows]
-        measured = np.array([c.sign * c.values[self.rows] for c in self.benchmarks]).T / self.units
-        is_ahead = measured.mean(axis=1) > self.means.mean(axis=0).max()
+        is_ahead = self.measured > self.fitted.max()
         set_aside = [epoch for column in self.benchmarks for epoch in self.curves[column].spikes]
         return list(epochs[is_ahead & np.isin(epochs, set_aside)].tolist())
 
-    def tied_with(self, row: int) -> list[int]:
-        """That row's epoch, and the fewest that hold the best mean score with 90% probability."""
-        is_best = self.draws >= self.draws.max(axis=1, keepdims=True) - 1e-12
-        chances = (is_best / is_best.sum(axis=1, keepdims=True)).mean(axis=0)
-        # A long curve cannot tell the neighbours of one block apart.
-        block = np.arange(len(self.rows)) * min(len(self.rows), MOST_BLOCKS) // len(self.rows)
-        mass = np.bincount(block[np.searchsorted(self.rows, self.candidates)], chances)
-        likeliest = np.sort(mass)[::-1]
-        least = likeliest[np.searchsorted(likeliest.cumsum(), TIED_MASS - 1e-9)]
-        is_tied = (mass >= least - 1e-12)[block] | (self.rows == row)
-        is_tied |= np.isin(self.curves.epochs[self.rows], self.spikes)
-        return list(self.curves.epochs[self.rows[is_tied]].tolist())
+    def shared_votes(self) -> Iterator[str]:
+        """Say which benchmarks have one vote between them."""
+        names, datasets = np.array([c.name for c in self.benchmarks]), self.votes.datasets
+        for dataset in dict.fromkeys(datasets):
+            if len(sharing := names[datasets == dataset]) > 1:
+                yield f"{listed(sharing)} score the same data, so they share one vote."
 
     def assumptions(self) -> Iterator[str]:
         table = self.curves.table
@@ -115,12 +116,6 @@ class Posterior:
                 f"A lone high score at {table.axis} {truncated_list(self.spikes)} was "
                 "taken for noise, since "
                 "its neighbours do not bear it out. If it is real, that checkpoint is the best."
-            )
-        errors = [c for c in self.benchmarks if c.direction == "lower"]
-        if self.units.min() >= 1 and (tiny := [c.name for c in errors if _typical(c) < TINY_ERROR]):
-            yield (
-                "The benchmarks' gains are averaged without scaling, so the small values of "
-                f"{truncated_list(tiny)} have little say."
             )
         if np.ptp(self.units):
             pairs = zip(self.benchmarks, self.units, strict=True)
@@ -149,7 +144,3 @@ def posterior_of(curves: Curves) -> Posterior | None:
         ):
             return Posterior(curves, benchmarks, rows)
         benchmarks.remove(min(benchmarks, key=lambda column: np.flatnonzero(column.known).sum()))
-
-
-def _typical(column: Column) -> float:
-    return float(np.median(np.abs(column.values[column.known])))

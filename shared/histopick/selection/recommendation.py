@@ -14,6 +14,7 @@ INTERVAL = NormalDist().inv_cdf(0.95)  # standard deviations, on either side
 LEAST_GAIN = 0.002
 # A sure loss on one benchmark foretells losses on tasks that have no vote, so it counts again.
 LOSS_WEIGHT, MOST_PENALTY = 2, 0.04
+ROUNDING = 1e-9
 LOOK_BACK = 2 / 3  # of a candidate's epoch
 
 
@@ -25,7 +26,7 @@ def recommend(posterior: Posterior) -> Recommendation:
     verdict: Verdict = "keep_final" if place == -1 else "clear" if low > 0 else "likely"
 
     table, units, epoch = posterior.curves.table, posterior.units, int(posterior.epochs[place])
-    unit = 1 if np.ptp(units) else units[0]
+    unit = posterior.votes.unit
     trades = posterior.gains()[0][:, place] * units
     return Recommendation(
         epoch=epoch,
@@ -34,7 +35,7 @@ def recommend(posterior: Posterior) -> Recommendation:
         verdict=verdict,
         gain=gain[place] * unit,
         interval=(low * unit, high * unit),
-        tied=posterior.tied_with(posterior.candidates[place]),
+        tied=_ties(posterior, place),
         trades={c.name: trade for c, trade in zip(posterior.benchmarks, trades, strict=True)},
         reason=_why_final(posterior)
         if place == -1
@@ -45,6 +46,28 @@ def recommend(posterior: Posterior) -> Recommendation:
     )
 
 
+def _ties(posterior: Posterior, place: int) -> list[int]:
+    """List the epochs that cannot be told from the recommended one, which is at `place`.
+
+    A checkpoint is tied if it trails on the fitted curves by no more than one standard deviation,
+    which is the bar for recommending one; the last is, unless the gain over it is clear. So is any
+    that measures as high as the recommended one, or is ahead of a tied one by both counts.
+    """
+    epochs, measured = posterior.curves.epochs[posterior.rows], posterior.measured
+    gain, doubt = (np.interp(epochs, posterior.epochs, a) for a in posterior.mean_gain(over=place))
+    is_tied = gain + doubt >= -ROUNDING
+    is_tied[-1] = gain[-1] + INTERVAL * doubt[-1] >= -ROUNDING
+    # The ends of a curve are its least certain parts, which must not tie the first checkpoint
+    # when the last is ahead of it, and yet surely worse than the recommended one.
+    if not is_tied[-1]:
+        is_tied &= (gain > gain[-1]) | (measured > measured[-1])
+    order = np.argsort(gain, kind="stable")
+    lowest_tied = np.minimum.accumulate(np.where(is_tied, measured, np.inf)[order])
+    is_tied[order] |= measured[order] >= lowest_tied
+    is_tied |= measured >= measured[epochs == posterior.epochs[place]] - ROUNDING
+    return list(epochs[is_tied].tolist())
+
+
 def _penalty(posterior: Posterior) -> Array:
     """For each candidate, from the benchmarks that still improve by the end."""
     gains, doubts = posterior.gains()
@@ -52,7 +75,7 @@ def _penalty(posterior: Posterior) -> Array:
     # A benchmark that was climbing shortly before, and is not seen to fall since, may climb on.
     before = np.searchsorted(posterior.epochs, LOOK_BACK * posterior.epochs)
     losses = np.where(gains < doubts, np.maximum(losses, losses[:, before]), losses)
-    return np.asarray(np.minimum(MOST_PENALTY, LOSS_WEIGHT * losses.mean(axis=0)))
+    return np.asarray(np.minimum(MOST_PENALTY, LOSS_WEIGHT * posterior.votes.mean(losses)))
 
 
 def _changes(posterior: Posterior, place: int) -> str:
@@ -86,7 +109,7 @@ def _why_final(posterior: Posterior) -> str:
     best = int(gain.argmax())
     # Its measured score need not be the highest, nor even above the last one's.
     leads = f"On the fitted curves, {posterior.curves.table.axis} {posterior.epochs[best]} leads"
-    if gain[best] <= 1e-9:
+    if gain[best] <= ROUNDING:
         return "No earlier checkpoint is expected to score better."
     if gain[best] <= doubt[best]:
         return f"{leads}, but by no more than the noise."

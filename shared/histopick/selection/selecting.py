@@ -14,6 +14,7 @@ from histopick.selection.noise import KnownNoise
 from histopick.selection.pick_inputs import ROLES_BY_PICK, PickInputs, inputs_of_picks
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
+from histopick.tables.companions import stderr_of_mean
 from histopick.tables.table import MetricTable
 from histopick.text import listed, truncated_list
 
@@ -45,7 +46,7 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
         selection.warnings += posterior.assumptions()
         recommended.collapse = caveats.of_collapse(table, recommended.epoch)
         selection.warnings += filter(None, [recommended.collapse])
-        selection.notes += _noise_notes(posterior)
+        selection.notes += [*_noise_notes(posterior), *posterior.shared_votes()]
         if (paper := selection.picks["all_round"]) and paper.epoch != recommended.epoch:
             why = caveats.why_the_paper_differs(posterior, paper, recommended.epoch)
             recommended.versus_paper = why
@@ -59,13 +60,10 @@ def standard_errors(curves: Curves) -> Columns:
     errors: Columns = {}
     for name, column in curves.table.columns.items():
         votes = column.votes and column.role != "rank"
-        has_noise = column.resampled is not None or column.stderr is not None
-        if votes or (has_noise and name.startswith(HELD_OUT) and column.known.any()):
-            known = KnownNoise.of(column)
-            variances = np.square(known.shared).sum(axis=1) + known.own
-            if curves.table.replicates and column.repeated is not None:
-                spread = curves.table.columns.get(f"{name}_stderr")
-                variances = spread.values[column.known] ** 2 if spread else variances
+        if votes or (column.has_known_noise and name.startswith(HELD_OUT) and column.known.any()):
+            variances = KnownNoise.of(column).total
+            if column.replicates and column.stderr is None:
+                variances = stderr_of_mean(column.replicates)[column.known] ** 2
             if not variances.any() and column.known.sum() < LEAST_POINTS:
                 continue  # its scatter is only assumed
             if votes and not variances.any():
@@ -97,7 +95,10 @@ def _assess(selection: Selection, nonempty: list[PickInputs]) -> None:
     made = {inputs: pick for inputs in nonempty if (pick := selection.picks[inputs.name])}
     places = {inputs: inputs.epochs.tolist().index(pick.epoch) for inputs, pick in made.items()}
     judged = {inputs: place for inputs, place in places.items() if confidence.can_judge(inputs)}
-    for inputs, sure in zip(judged, confidence.confidence_in(judged, smooth=smooth), strict=True):
+    tied = selection.recommended.tied if selection.recommended else []
+    for inputs, sure in zip(
+        judged, confidence.confidence_in(judged, tied, smooth=smooth), strict=True
+    ):
         made[inputs].confidence = sure
     for inputs, place in places.items():
         if inputs is first or inputs.benchmarks != first.benchmarks:
@@ -108,14 +109,16 @@ def _assess(selection: Selection, nonempty: list[PickInputs]) -> None:
 def _noise_notes(posterior: Posterior) -> Iterator[str]:
     columns = posterior.benchmarks
     sources = {
-        "a paired bootstrap of the test sets": any(c.resampled is not None for c in columns),
-        "the spread between seeds": any(c.repeated is not None for c in columns),
-        "the stated standard errors": any(c.stderr is not None for c in columns),
+        "a paired bootstrap of the test sets": any(c.paired is not None for c in columns),
+        "the spread between seeds": any(c.replicates or c.repeated is not None for c in columns),
+        "the stated standard errors": any(
+            c.stderr is not None and c.paired is None for c in columns
+        ),
         "the scatter between checkpoints": True,
     }
     if len(posterior.rows) > 1:
         yield f"Uncertainty is from {listed(name for name, is_used in sources.items() if is_used)}."
-    bare = [c.name for c in columns if c.resampled is c.repeated is c.stderr is None]
+    bare = [c.name for c in columns if not c.has_known_noise]
     if bare and 1 < len(posterior.rows) < LEAST_POINTS:
         yield (
             f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "

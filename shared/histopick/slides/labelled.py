@@ -7,18 +7,18 @@ from pathlib import Path
 from histopick.datasets.columns import (
     FIRST_ROW_COUNTS,
     PATH_KEYS,
-    SLIDE_KEYS,
     Columns,
     filled_cell,
-    patient_column,
 )
 from histopick.datasets.coordinates import coordinate_files, read_coordinates
+from histopick.datasets.groups import SLIDE_KEYS, patient_column
 from histopick.datasets.layouts import images_and_masks, monuseg, pannuke, parquet
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, TABLE_SUFFIXES, Contents
 from histopick.datasets.listing import (
     IMAGE_SUFFIXES,
     Item,
     groups_in,
+    keeping_patients_whole,
     spellings,
     with_one_spelling,
     without_measured_labels,
@@ -67,7 +67,11 @@ class SlideSet:
     def grouped_by(self, pattern: str) -> "SlideSet | None":
         """With patients from the slides' paths, or None if the pattern matches none of them."""
         root = self.source if self.source.is_dir() else self.source.parent
-        patients = zip(self.slides.items(), groups_in([*self.slides], pattern, root), strict=False)
+        items = [slide.item for slide in self.slides.values()]
+        groups = keeping_patients_whole(
+            groups_in([*self.slides], pattern, root), items, self.columns
+        )
+        patients = zip(self.slides.items(), groups, strict=False)
         slides = {n: replace(s, item=s.item._replace(group=who)) for (n, s), who in patients}
         notes = [*self.notes, f"{self.source.name}: --group-regex gives the patients."]
         return replace(self, slides=slides, notes=notes, group_regex=pattern) if slides else None

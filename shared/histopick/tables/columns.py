@@ -7,7 +7,7 @@ import numpy as np
 from histopick.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.selections import Role, TableOptions
-from histopick.tables import names
+from histopick.tables import companions, names
 from histopick.tables.table import Column, Stated
 from histopick.text import truncated_list
 
@@ -16,17 +16,26 @@ def make_columns(values: Mapping[str, Array], stated: Stated) -> dict[str, Colum
     # A score that is empty leaves its benchmark's vote to the next.
     filled = [name for name, column in values.items() if np.isfinite(column).any()]
     roles = assign_roles(values, stated.roles) | assign_roles(filled, stated.roles)
-    errors = standard_errors(values)
-    return {
-        name: Column(
+    errors, replicates = standard_errors(values), companions.replicates_in(values)
+    columns = {}
+    for name, column in values.items():
+        stderr, own = values.get(errors.get(name, "")), replicates.get(name, {})
+        if own and stderr is not None:
+            spread = companions.stderr_of_mean(own)
+            stderr = None if np.allclose(stderr, spread, atol=0, equal_nan=True) else stderr
+        numbers = values.get(companions.dataset_column(name), np.empty(0))
+        columns[name] = Column(
             name,
             column,
             roles[name],
             stated.directions.get(name) or names.direction(name, roles[name]),
-            stderr=values[errors[name]] if name in errors else None,
+            stderr=stderr,
+            paired=values.get(name + companions.PAIRED),
+            correlation=values.get(name + companions.CORRELATION),
+            replicates=own,
+            dataset=next(iter(numbers[np.isfinite(numbers)].tolist()), None),
         )
-        for name, column in values.items()
-    }
+    return columns
 
 
 def standard_errors(columns: Collection[str]) -> dict[str, str]:

@@ -50,6 +50,11 @@ _QUALIFIERS = {
     *("weighted", "macro", "micro", "balanced", "mean", "avg", "score"),
     *("roc", "binary", "multiclass"),
 }
+# These say how a score was made, and not on which data.
+_PROBES = {
+    *("linear", "logistic", "logreg", "knn", "probe", "probing", "online", "few", "shot"),
+    *("fewshot", "mlp", "extra", "metric", "metrics", "downstream"),
+}
 _REMARKS = re.compile(r"(.*?)\s*\[([\w\s,]+)\]", re.S)
 
 
@@ -105,6 +110,13 @@ def dataset_of(name: str) -> str:
     """A guess, which is `crc` for `crc/val/f1`, `crc_f1_fold0` and `crc_f1_tumour`."""
     before = takewhile(lambda word: word not in _SCORE_WORDS, words(name))
     return "_".join(w for w in before if w not in _QUALIFIERS and not _SPLIT.fullmatch(w))
+
+
+def scored_data_of(name: str) -> str:
+    """Give `crc` for `crc_knn_acc` and for `linear_f1_crc`, or nothing if the name says none."""
+    own = [w for w in words(name) if w not in _QUALIFIERS | _PROBES and not _SPLIT.fullmatch(w)]
+    before = [*takewhile(lambda word: word not in _SCORE_WORDS, own)]
+    return "_".join(before or [word for word in own if word not in _SCORE_WORDS])
 
 
 def is_of_benchmark(name: str, benchmark: str) -> bool:

@@ -45,10 +45,10 @@ def unit_of(
     if not is_a_share:
         return 1, None
     if np.abs(values).max() > 100 or (is_small.any() and values.max() < SURELY_PERCENT):
-        return 1, (
+        raise InputError(
             f"{name} runs from {cited(values.argmin())} to {cited(values.argmax())}, which is "
-            "neither all fractions nor all percentages. It votes as it is; correct a wrong score, "
-            "and leave a missing one empty."
+            "neither all fractions nor all percentages. Correct a wrong score, leave a missing one "
+            "empty, or leave the column out with --ignore."
         )
     if not is_small.any():
         return 100, f"{name}: {AS_PERCENTAGES}."
@@ -77,9 +77,11 @@ def in_fractions(table: MetricTable) -> MetricTable:
             and not column.protocol
             and SURELY_PERCENT <= values.max() <= 100
         ):
-            parts = {part: getattr(column, part) for part in ("values", "stderr", "repeated")}
+            parts = {part: getattr(column, part) for part in ("values", "stderr", "paired")}
             columns[name] = replace(
-                column, **{k: v / 100 for k, v in parts.items() if v is not None}
+                column,
+                replicates={label: own / 100 for label, own in column.replicates.items()},
+                **{part: own / 100 for part, own in parts.items() if own is not None},
             )
             warnings.append(f"{name}: {AS_PERCENTAGES}.")
     return replace(table, columns=columns, warnings=warnings)

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from histopick.errors import InputError
 from histopick.schemas.selections import BENCHMARK_ROLES
+from histopick.tables import companions, names
 from histopick.tables.axes import FOOTERS
 from histopick.tables.columns import make_columns, standard_errors
 from histopick.tables.table import MetricTable
@@ -35,21 +37,21 @@ def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> Metri
     for number, table in enumerate(every):
         for name in table.columns.keys() - table.derived:
             stacks[name][number, np.searchsorted(epochs, table.epochs)] = table.columns[name].values
-    # A benchmark may have fewer folds than another.
-    having = {
-        name: stack[np.isfinite(stack).any(axis=1) | np.isnan(stack).all()]
-        for name, stack in stacks.items()
-    }
-    means = {name: stack.mean(axis=0) for name, stack in having.items()}
+    means, replicates = {}, {}
+    for name, stack in stacks.items():
+        # A benchmark may have fewer folds than another.
+        having = np.isfinite(stack).any(axis=1) | np.isnan(stack).all()
+        means[name] = stack[having].mean(axis=0)
+        replicates[name] = dict(compress(zip(labels, stack, strict=True), having))
     columns, stated = make_columns(means, first.stated), standard_errors(means)
     scores = [name for name, column in columns.items() if column.role in BENCHMARK_ROLES]
-    spreads = {
-        f"{name}_stderr": having[name].std(axis=0, ddof=1) / np.sqrt(len(having[name]))
-        for name in scores
-        if name not in stated and len(having[name]) > 1
-    }
-    columns |= make_columns(spreads, first.stated)
-    columns |= {name: replace(columns[name], repeated=stacks[name]) for name in scores}
+    derived = {}
+    for name, own in replicates.items():
+        may_vote = name in scores or names.meaning(name).role in BENCHMARK_ROLES
+        if may_vote and len(own) > 1:
+            if name not in stated:
+                derived[name + companions.STDERR] = companions.stderr_of_mean(own)
+            derived |= {companions.replicate_column(name, kind, n): row for n, row in own.items()}
     scored = [name for name in scores if np.isfinite(stacks[name]).any()]
     if scored and not any(np.isfinite(means[name]).any() for name in scored):
         raise InputError(
@@ -71,11 +73,10 @@ def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> Metri
     return replace(
         first,
         epochs=epochs,
-        columns=columns,
+        columns=make_columns(means | derived, first.stated),
         files=files,
-        derived={*spreads},
+        derived={*derived},
         warnings=[*dict.fromkeys(warnings)],
-        replicates=[f"{kind} {label}" for label in labels],
     )
 
 

@@ -17,7 +17,12 @@ class Column:
     values: Array  # one for each row, NaN where there is none
     role: Role
     direction: Direction
+    # These five come from its companion columns.
     stderr: Array | None = None
+    paired: Array | None = None
+    correlation: Array | None = None
+    replicates: Mapping[str, Array] = field(default_factory=dict)  # by seed or fold
+    dataset: float | None = None  # a number that other scores of its dataset have too
     # Of a score that histopick computed: (resamples, rows) on resampled test sets,
     resampled: Array | None = None
     repeated: Array | None = None  # and (repeats, rows) for each split and seed,
@@ -32,6 +37,10 @@ class Column:
     def votes(self) -> bool:
         """With no value at all it cannot, or it would exclude every checkpoint."""
         return self.role != "ignored" and bool(self.known.any())
+
+    @property
+    def has_known_noise(self) -> bool:
+        return self.stderr is not None or bool(self.replicates)
 
     @property
     def sign(self) -> int:
@@ -61,8 +70,7 @@ class MetricTable:
     sites: dict[tuple[int, str], dict[str, float | None]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     branch: str | None = None  # whose scores were computed
-    replicates: list[str] = field(default_factory=list)  # the seeds or folds that it averages
-    derived: set[str] = field(default_factory=set)  # the columns that hold their spread
+    derived: set[str] = field(default_factory=set)  # the columns made from its seeds or folds
     is_numbered: bool = True  # if not, `epochs` were made up from the files
 
     def voting(self, *roles: Role) -> list[Column]:

@@ -19,7 +19,9 @@ class MLflow(Tracker):
         return MlflowClient()
 
     def history(self) -> Iterator[Row]:
-        return rows_of(self._points(""))
+        return rows_of(
+            (_with_brackets(name), step, value) for name, step, value in self._points("")
+        )
 
     def write(self, points: Points, summary: Summary) -> None:
         logged, self._logged = self._logged, None  # unknown, if this fails half-way
@@ -43,4 +45,10 @@ class MLflow(Tracker):
 
 
 def _allowed(name: str) -> str:
+    """MLflow takes no brackets, so `score [other, lower]` becomes `score -- other lower`."""
+    name = re.sub(r" \[([a-z_, ]+)\]$", lambda found: f" -- {found[1].replace(',', '')}", name)
     return re.sub(r"[^\w./ -]", "_", name)
+
+
+def _with_brackets(name: str) -> str:
+    return re.sub(r" -- ([a-z_ ]+)$", lambda found: f" [{found[1].replace(' ', ', ')}]", name)

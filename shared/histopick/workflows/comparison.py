@@ -8,10 +8,10 @@ from histopick.client import Client
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch, default_run_name
-from histopick.encoders.discovery import PREFIXES, STORED, find_one_checkpoint
+from histopick.encoders.discovery import AVERAGE_PREFIX, PREFIXES, STORED, find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError, NotFoundError
-from histopick.files import as_paths
+from histopick.files import as_paths, digest_of
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import Suite
@@ -20,7 +20,7 @@ from histopick.tables.sources import named_sources
 from histopick.trackers import is_an_address
 from histopick.workflows.preparation import Source
 from histopick.workflows.selection import connected, tables_in
-from histopick.workflows.sweep import settle
+from histopick.workflows.sweep import settle, stopped_jobs
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
@@ -70,21 +70,35 @@ def reference_run(client: Client, source: str, like: int, problems: list[str]) -
     # It keeps its own pixel statistics and pooling, and is judged at every magnification.
     config = {key: value for key, value in info.suite.config.items() if key != "encoder"}
     config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
-    cleared = dict.fromkeys(["tiles", "model", "key"]) | {"mpp": [], "budget": 0}
+    cleared = dict.fromkeys(["tiles", "model", "key"]) | {"mpp": [], "budget": 0, "detected": {}}
     suite = info.suite.model_copy(update={**cleared, "config": config})
     if not info.mixed_precision:
         suite = suite.with_defaults(nuclei={"mixed_precision": False})
     file = find_one_checkpoint(source, resolver(api), info.suite.reading_options())
     saved = _read_reference(api, file, suite, info.suite)
-    run = client.run(f"reference-{default_run_name(source)}")
     if not info.own:
         suite = suite.renamed(
             {n: f"{info.team}/{n}" for n in suite.dataset_names() if "/" not in n}
         )
-    api.put_suite(run.id, suite)
+    name = f"reference-{default_run_name(source)}"
+    # A run's own average follows that run. Any other reference may serve an earlier comparison.
+    if not source.startswith(f"{AVERAGE_PREFIX}{info.name}@") and _is_taken(
+        api, name, suite, saved
+    ):
+        name += f"-{digest_of([suite.model_dump(mode='json'), saved.update.weights])[:6]}"
+    stopped = stopped_jobs(api, (run := client.run(name)).id)
+    asked = api.put_suite(run.id, suite).suite
     api.put_checkpoint(run.id, 0, saved.update.model_copy(update={"replace": True, "axis": None}))
-    problems += settle(client, run).problems
+    problems += settle(client, run, retry=stopped, suite=asked).problems
     return run.id
+
+
+def _is_taken(api: Api, name: str, suite: Suite, saved: SavedEpoch) -> bool:
+    """Tell whether a run of that name holds other weights, or the scores of another suite."""
+    if (run := api.own_run(name)) is None or not run.checkpoints:
+        return False
+    has_these_weights = [c.weights for c in api.checkpoints(run.id)] == [saved.update.weights]
+    return not (has_these_weights and suite.asks_the_same_as(api.run_info(run.id).suite))
 
 
 def _read_reference(api: Api, file: CheckpointFile, own: Suite, like: Suite) -> SavedEpoch:

@@ -8,7 +8,7 @@ from histopick.client.tracking import NOT_LOGGED, mirrored
 from histopick.errors import InputError
 from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
-from histopick.files import as_paths
+from histopick.files import as_path, as_paths
 from histopick.reporting import Reporter
 from histopick.schemas.selections import Axis, SelectionRequest
 from histopick.trackers import trackers_at
@@ -28,6 +28,7 @@ def evaluate(
     benchmarks: Mapping[str, Data] | None = None,
     *,
     held_out: Mapping[str, Data] | None = None,
+    init: Source | None = None,
     profile: str | None = None,
     branch: str | None = None,
     model: str | None = None,
@@ -38,6 +39,7 @@ def evaluate(
     budget: int | None = None,
     config: Config | None = None,
     group_regex: str | None = None,
+    no_groups: bool = False,
     skip_corrupt: bool = False,
     in_place: bool | None = None,
     devices: str | int | Sequence[str | int] | None = None,
@@ -61,6 +63,7 @@ def evaluate(
         tiles: Unlabelled tiles for the rank metrics.
         benchmarks: Labelled data, by `NAME` or `NAME:METHOD`.
         held_out: The same for tasks with no vote.
+        init: The checkpoint that training began from. It is a candidate too, at epoch or step 0.
         profile: `paper`, or `quick` for smaller samples.
         branch: `student` or `teacher`.
         model: `timm:NAME`, `hf:OWNER/NAME` or `py:MODULE:FUNCTION`, if the files name none.
@@ -71,6 +74,7 @@ def evaluate(
         budget: Give the benchmarks to so many checkpoints; 0 for all.
         config: Settings, as a mapping or a TOML file.
         group_regex: Finds the patient or slide in a tile's name, so that splits keep them whole.
+        no_groups: Take the tiles as independent, whatever slides their names seem to give.
         skip_corrupt: Go on without unreadable images.
         in_place: Score the files where they lie, and store no copy of their weights.
         devices: A worker for each of `all`, `0,1` or `cpu,cpu`. By default, the first GPU.
@@ -87,13 +91,14 @@ def evaluate(
     options, placement = SuiteOptions.among(locals()), Placement.among(locals())
     if average is not None and not (type(average) is int and average >= 2):
         raise InputError(f"An average is of 2 checkpoints or more, and not of {average!r}.")
+    init = None if init is None else as_path(init, "The start")
     addresses = [] if log_to is None else as_paths(log_to, "A tracker")
     if placement.shard:  # the gathering averages and logs
         reporter = client.api.reporter if isinstance(client, Client) else Reporter()
-        return score_share(checkpoints, options, axis, placement, reporter)
+        return score_share(checkpoints, options, axis, init, placement, reporter)
     with connected(client) as client, placement.applied(client.api):
         runs = divide(client, checkpoints, run, options)
-        return evaluate_with(client, runs, options, axis, placement, average, addresses)
+        return evaluate_with(client, runs, options, axis, init, placement, average, addresses)
 
 
 def evaluate_with(
@@ -101,6 +106,7 @@ def evaluate_with(
     runs: dict[str, list[str]],
     options: SuiteOptions,
     axis: Axis | None,
+    init: str | None,
     placement: Placement,
     average: int | None,
     addresses: list[str],
@@ -108,7 +114,7 @@ def evaluate_with(
     made, problems = [], []
     for name, sources in runs.items():
         trackers = trackers_at(addresses, client.api.home, name if len(runs) > 1 else None)
-        prepared = prepare(client, sources, name, options, axis, placement.in_place)
+        prepared = prepare(client, sources, name, options, axis, placement.in_place, init)
         try:
             made.append(
                 mirrored(client.api, name, trackers, partial(sweep, client, prepared, placement))

@@ -32,14 +32,14 @@ def export(
     run: str,
     output: str | os.PathLike[str],
     *,
-    pick: AliasName = "all_round",
+    pick: AliasName = "recommended",
     epoch: int | None = None,
     smooth: bool = False,
     client: Client | None = None,
 ) -> Exported:
     """Save one of a run's encoders for its own library, with a model card.
 
-        >>> done = histopick.export("luad", "model", pick="recommended")
+        >>> done = histopick.export("luad", "model")
         >>> sorted(file.name for file in done.files)
         ['README.md', 'config.json', 'model.safetensors']
 
@@ -60,36 +60,44 @@ def export(
     is_ours = config.is_file() and b'"histopick"' in config.read_bytes()
     if not is_ours and (taken := [name for name in FILES if (output / name).exists()]):
         raise InputError(f"{output} has a {taken[0]} of its own. Give a new folder.")
+    is_an_average = isinstance(run, str) and run.startswith(AVERAGE_PREFIX)
+    if is_an_average and epoch is not None:
+        raise InputError(f"{run} is one model, so it takes no epoch.")
     with connected(client) as client:
+        if is_an_average:
+            done = _export_average(client, run, output)
+        else:
+            done = _export_checkpoint(client, run, output, pick, epoch, smooth)
         if is_ours:
-            client.api.reporter.note(f"{output} holds an earlier export, which will be replaced.")
-        if isinstance(run, str) and run.startswith(AVERAGE_PREFIX):
-            if epoch is not None:
-                raise InputError(f"{run} is one model, so it takes no epoch.")
-            return _export_average(client, run, output)
-        run_id = client.run(run, create=False).id
-        request = SelectionRequest.checked(
-            {"run": run_id, "smooth": smooth, "allow_empty": epoch is not None}
-        )
-        selection, info = client.api.select(request), client.api.run_info(run_id)
-        if epoch is None:
-            if (chosen := selection.choices().get(pick)) is None:
-                remedy = "Pass --pick recommended" if selection.recommended else "Wait for scores"
-                raise InputError(
-                    f"Run {run} has no {pick} pick. {remedy}, or see `histopick select`."
-                )
-            if (recommended := selection.recommended) and recommended.epoch != chosen.epoch:
-                client.api.reporter.note(
-                    f"This is the paper's {pick} pick. For {info.axis} {recommended.epoch}, "
-                    "which is recommended, pass --pick recommended."
-                )
-            if selection.provisional:
-                client.api.reporter.note("The pick is provisional: scores are still due.")
-            epoch = chosen.epoch
-        file = stored_checkpoint(client.api, run, str(epoch))
+            client.api.reporter.note(f"The earlier export in {output} was replaced.")
+    return done
+
+
+def _export_checkpoint(
+    client: Client, run: str, output: Path, pick: AliasName, epoch: int | None, smooth: bool
+) -> Exported:
+    run_id = client.run(run, create=False).id
+    request = SelectionRequest.checked(
+        {"run": run_id, "smooth": smooth, "allow_empty": epoch is not None}
+    )
+    selection, info = client.api.select(request), client.api.run_info(run_id)
+    if epoch is None:
+        if (chosen := selection.choices().get(pick)) is None:
+            remedy = "Leave out --pick" if selection.recommended else "Wait for scores"
+            raise InputError(f"Run {run} has no {pick} pick. {remedy}, or see `histopick select`.")
+        if (recommended := selection.recommended) and recommended.epoch != chosen.epoch:
+            client.api.reporter.note(
+                f"This is the paper's {pick} pick. For {info.axis} {recommended.epoch}, "
+                "which is recommended, leave out --pick."
+            )
+        if selection.provisional:
+            client.api.reporter.note("The pick is provisional: scores are still due.")
+        epoch = chosen.epoch
+    file = stored_checkpoint(client.api, run, str(epoch))
+    reading = client.api.checkpoint(run_id, int(epoch)).reading
     branch = read_checkpoint(file.path, file.label).branch("student")  # or the one that was scored
     card = provenance(info, selection, pick, int(epoch), branch.name)
-    files = write_export(branch, output, card)
+    files = write_export(branch, output, card, reading.prefix_positions if reading else None)
     return Exported(epoch=epoch, axis=info.axis, files=files)
 
 

@@ -3,7 +3,7 @@
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import AliasName, Pick, Recommendation, Selection
 from histopick.text import counted
-from histopick.wording import grounds, markdown, markdown_table, number, ranges, signed
+from histopick.wording import grounds, markdown, markdown_table, number, signed
 
 
 def provenance(run: RunInfo, selection: Selection, name: AliasName, epoch: int, branch: str) -> str:
@@ -15,7 +15,9 @@ def provenance(run: RunInfo, selection: Selection, name: AliasName, epoch: int, 
         facts = [f"This is the {branch} of a checkpoint that was asked for by number."]
         facts += [f"The {name} pick is {axis} {choice.epoch}."] if choice else []
         row, table = selection.table["epoch"].index(epoch), selection.table
-        rows = ((c, number(table[c][row])) for c in selection.columns if table[c][row] is not None)
+        rows = (
+            (c, number(table[c][row])) for c in selection.metrics() if table[c][row] is not None
+        )
         scores = markdown_table(["Metric", f"This {axis}"], rows)
     headline = ""
     if recommended:
@@ -51,14 +53,12 @@ def _reasons(
         sure = choice.confidence
         rule = ", by the paper's dual-metric algorithm"
         rule += " on smoothed curves" if selection.smooth else ""
-    rivals = [epoch for epoch in sure.tied if epoch != choice.epoch] if sure else []
     return [
         f"This is the {name} pick among {counted(len(epochs), 'checkpoint')}{rule}.",
         f"It is the {branch} of {choice.file or f'{axis} {choice.epoch}'}.",
         f"The profile was {selection.profile}." if selection.profile else "",
         "The pick was provisional." if selection.provisional else "",
         f"Its chance of being chosen again is {sure.chance:.0%}." if sure else "",
-        f"It cannot be told from {axis} {ranges(rivals, epochs, 20)}." if rivals else "",
         *selection.notes,
     ]
 

@@ -9,12 +9,13 @@ from histopick.client.aliases import resolver
 from histopick.client.scan import CheckpointScan
 from histopick.client.suites import SuiteDraft, draft_suite
 from histopick.encoders import factories
-from histopick.encoders.discovery import find_checkpoints
+from histopick.encoders.discovery import find_checkpoints, find_one_checkpoint
 from histopick.encoders.files import is_features
 from histopick.errors import InputError
 from histopick.evaluation.drafting import SuiteOptions
 from histopick.evaluation.planning import plan, require_no_pixels
 from histopick.files import as_path, as_paths
+from histopick.schemas.readings import detected_in
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.workflows.run_folders import runs_in
@@ -47,6 +48,7 @@ def prepare(
     options: SuiteOptions,
     axis: Axis | None = None,
     in_place: bool | None = None,
+    init: str | None = None,
     *,
     may_be_empty: bool = False,
 ) -> Prepared:
@@ -56,24 +58,25 @@ def prepare(
     current = existing.suite if existing else None
     how = options.reading_options(current)
     files = [] if may_be_empty else find_checkpoints(sources, resolver(api), how)
+    start = None if init is None else find_one_checkpoint(init, resolver(api), how)
+    if start:
+        files = [start, *(file for file in files if not file.path.samefile(start.path))]
     has_features = any(is_features(file.path.name) for file in files)
     options = options.for_features(current, api.reporter) if has_features else options
     draft = draft_suite(api, current, options)
     if has_features:
         require_no_pixels(plan(draft.suite, draft.manifests(), "float32"))
-    _require_a_benchmark(draft, lenient=len(files) == 1 or existing is not None)
+    _require_a_benchmark(draft, lenient=(len(files) == 1 and not start) or existing is not None)
     for description in draft.descriptions():
         api.reporter.note_once(description)
-    for dropped in sorted({*current.tasks()} - {*draft.suite.tasks()}) if current else ():
-        api.reporter.note(
-            f"{dropped} leaves the suite, because it is not in the new list. Its scores return if "
-            "you add it again."
-        )
     for warning in (changes := draft.changes()):
         api.reporter.note_once(warning)
     if in_place is None and existing:
         in_place = any(checkpoint.in_place for checkpoint in api.checkpoints(existing.id))
-    scan = CheckpointScan(api, files, draft.suite, existing, axis, bool(in_place))
+    scan = CheckpointScan(api, files, draft.suite, existing, axis, bool(in_place), start=start)
+    scan.require_room_for_the_start()
+    if last := scan.last_reading:  # before any job begins with a wrong guess
+        draft.suite.detected = detected_in([last], draft.suite.branch, draft.suite.detected)
     return Prepared(name, existing, draft, scan, changes)
 
 

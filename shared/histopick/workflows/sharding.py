@@ -24,6 +24,7 @@ def score_share(
     checkpoints: Source | Iterable[Source],
     options: SuiteOptions,
     axis: Axis | None,
+    init: str | None,
     placement: Placement,
     reporter: Reporter,
 ) -> Selection:
@@ -37,7 +38,9 @@ def score_share(
         with placement.applied(client.api):
             for name, sources in divide(client, checkpoints, "shard", options).items():
                 try:
-                    prepared = prepare(client, sources, name, options, axis, in_place=True)
+                    prepared = prepare(
+                        client, sources, name, options, axis, in_place=True, init=init
+                    )
                 except NotFoundError as error:
                     raise NotFoundError(f"{error} A shard has no home, so give it paths.") from None
                 scan, first = prepared.scan, (number - seen) % count

@@ -6,9 +6,10 @@ from itertools import chain, islice
 
 from histopick.client import Client, Run
 from histopick.client.api import Api
+from histopick.client.rescoring import why_scored_again
 from histopick.client.scan import SavedEpoch
 from histopick.encoders.files import CheckpointFile, is_features
-from histopick.errors import InputError
+from histopick.errors import ConflictError, InputError
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.selections import SelectionRequest
 from histopick.schemas.suites import Suite
@@ -27,6 +28,7 @@ class NoEpochError(InputError):
 
 def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection:
     api, scan, existing = client.api, prepared.scan, prepared.existing
+    stopped = stopped_jobs(api, existing.id) if existing else []
     suite = prepared.draft.register()
     _require_features_for_each(api, scan.files, suite)
     # Then pruned epochs lack no score, and are read again only if a copy is asked for.
@@ -36,7 +38,10 @@ def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection
     if (first := list(islice(rest, 1))) or scan.pruned:  # so that a typo makes no run
         scan.take_axis()
         info = api.put_suite((run := client.run(prepared.name)).id, suite)
-        for warning in info.warnings:  # before hours are spent
+        for warning in [
+            *info.warnings,
+            *why_scored_again(existing, info),
+        ]:  # before hours are spent
             api.reporter.note_once(warning)
         if placement.names_gpus and info.pool == "cpu":
             api.reporter.note(
@@ -47,7 +52,7 @@ def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection
         if placement.results:
             epochs = Gathering(api, placement.results, info).before_each(epochs)
         if scan.record(run.id, epochs) or scan.pruned:
-            selection = settle(client, run, scan.problems)
+            selection = settle(client, run, scan.problems, retry=stopped, suite=info.suite)
             selection.warnings += prepared.changes
             return selection
     if scan.problems:
@@ -55,15 +60,32 @@ def sweep(client: Client, prepared: Prepared, placement: Placement) -> Selection
     raise NoEpochError("No file has an epoch.")
 
 
-def settle(client: Client, run: Run, problems: Sequence[str] = ()) -> Selection:
-    """Retry the evaluations that were stopped, and wait."""
-    for job in _stopped(client, run):
-        client.api.retry(job.id)
-    client.api.reconcile(run.id)
+def settle(
+    client: Client,
+    run: Run,
+    problems: Sequence[str] = (),
+    *,
+    retry: Sequence[JobInfo] = (),
+    suite: Suite | None = None,
+) -> Selection:
+    """Wait for the run's scores, and select.
+
+    `retry` are the jobs that had stopped before the command began; one that the user has cancelled
+    since stays so. `suite` is the one that the command set, and that its answer must be about.
+    """
+    api, again = client.api, {job.id for job in retry}
+    for job in stopped_jobs(api, run.id) if again else ():
+        if job.id in again:
+            api.retry(job.id)
     run.wait()
-    selection = Selection.of(client.api.select(SelectionRequest(run=run.id, allow_empty=True)))
+    selection = Selection.of(api.select(SelectionRequest(run=run.id, allow_empty=True)))
+    if suite and not suite.asks_the_same_as(api.run_info(run.id).suite):
+        raise ConflictError(
+            f"Another command changed the settings of run {run.name} meanwhile, so its scores are "
+            "not those that you asked for. Give each its own --run; no score is computed twice."
+        )
     by_error = defaultdict(list)
-    for job in _stopped(client, run):
+    for job in stopped_jobs(api, run.id):
         by_error[job.error or "cancelled."].append(job)
     failed = (
         f"Job {truncated_list(job.id for job in jobs)} ({selection.axis} "
@@ -89,6 +111,6 @@ def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Sui
             raise InputError(f"{first}: {error}") from None
 
 
-def _stopped(client: Client, run: Run) -> list[JobInfo]:
-    jobs = client.api.jobs(run.id, "failed") + client.api.jobs(run.id, "cancelled")
+def stopped_jobs(api: Api, run: int) -> list[JobInfo]:
+    jobs = api.jobs(run, "failed") + api.jobs(run, "cancelled")
     return [job for job in jobs if job.kind != "train"]

@@ -56,7 +56,7 @@ async def in_time(request: Request, work: Awaitable[T]) -> T:
 
 
 def refuse_other_sites(request: Request) -> None:
-    """A page elsewhere may not make a browser change anything, even where no token is needed."""
+    """A page elsewhere may not make a browser change anything."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     is_foreign = (
         site not in ("same-origin", "none")

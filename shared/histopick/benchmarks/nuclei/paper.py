@@ -52,7 +52,7 @@ class PaperSegmenter:
 
     def training(self, parts: Partition) -> Training:
         settings, seed = self.settings, self.seed
-        train, validation = self._tiles(parts.train), self._tiles(parts.validation)
+        train, validation = self._tiles(parts.train), self._tiles(parts.tuning)
         per_epoch = math.ceil(len(train) / settings.batch)
 
         def loss(step: int) -> Tensor:

@@ -1,0 +1,156 @@
+"""Find the patient or slide of each tile in its name.
+
+Public collections name them in known ways. Tilers write a slide's name with the tile's place or
+number, or put each slide's tiles in a folder. A name that says no more than the class gives none.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import gcd
+from typing import NamedTuple
+
+from histopick.datasets.split_names import SPLIT_SPELLINGS
+from histopick.tables.names import words
+
+SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
+_IDENTIFIER = "(id|barcode|bcr|submitter|number|no|name|uuid)*"
+_PATIENT = re.compile(f"{_IDENTIFIER}(patient|subject|case|participant)+{_IDENTIFIER}")
+
+_START, _END = r"(?<![a-z\d])", r"(?![a-z\d])"
+_PUBLIC = re.compile(
+    "|".join(
+        [
+            rf"tcga-[a-z\d]{{2}}-[a-z\d]{{4}}{_END}",  # the rest of a barcode is the sample's
+            rf"{_START}c3[ln]-\d{{5}}",  # CPTAC
+            rf"{_START}gtex-[a-z\d]{{4,5}}{_END}",
+            r"crc-prim-he-\d+",  # Kather 2016
+            r"(?<=-)\d\d-\d{3,5}(?=[a-z]*-(?:40|100|200|400)-\d{3}\.)",  # BreakHis
+        ]
+    )
+)
+_NUMBERED = re.compile(r"(?<![a-z])(?:patient|subject|donor)[ _-]?\d+")  # as in Camelyon17
+# A tile's place or number, where a word marks it as one.
+_MARKED = re.compile(
+    r"\[[^\]]*=[^\]]*\]|\(\s*-?[\d.]+\s*,\s*-?[\d.]+\s*\)|\(\d+\)"
+    r"|(?<![a-z\d])r\d+[_-]?c\d+(?![a-z\d])|(?<![a-z])x\d+y\d+(?![a-z\d])"
+    r"|(?<![a-z\d])(?:level|tile|patch|crop|block_region|region|roi)(?:[ _-]?\d+)+(?![a-z\d])"
+    r"|(?<![a-z])(?:row|col|column|xini|yini|left|top|right|bottom|idx)[ _=-]?\d+(?![a-z\d])"
+    r"|(?<![a-z\d])x[ _=-]?\d+[ _,-]+y[ _=-]?\d+(?:[ _,-]+[wh][ _=-]?\d+)*(?![a-z\d])"
+    r"|(?<![a-z\d])y[ _=-]?\d+[ _,-]+x[ _=-]?\d+(?![a-z\d])"
+)
+# These words, with any number after them, name no slide.
+_GENERIC = "|".join(
+    [
+        *("class", "label", "grade", "gleason", "type", "fold", "split", "batch", "part", "shard"),
+        *("chunk", "set", "aug", "rot", "flip", "copy", "mag", "size", "v", "site", "hospital"),
+        *("center", "centre", "scanner", "dataset", "level", "zoom", *SPLIT_SPELLINGS),
+    ]
+)
+_NOT_A_SLIDE = re.compile(
+    rf"{_START}(?:(?:{_GENERIC})(?:[ _-]?\d{{1,3}})?|\d+(?:x|px)|x\d{{1,3}}|(?:tile|patch|crop|img"
+    rf"|image|photo|file|frame|mask)(?:e?s)?|data|original|augmented|tiff?|svs|ndpi|png|jpe?g){_END}"
+)
+_OF_A_SLIDE = re.compile(r"(?<![a-z])(slide|wsi|case|pat|sample|specimen|biopsy|core|scan)")
+_NUMBER_OF_A_SLIDE = re.compile(rf"{_OF_A_SLIDE.pattern}[ _-]+(\d+)")
+_CONTAINER = re.compile(r".*\.(tar|zip|parquet|h5|hdf5|gz|tgz|npy)")
+_DATE = re.compile(r"20\d\d[ _-]?[01]\d[ _-]?[0-3]\d")
+LEAST_FOLDERS = 5  # for them to be taken before the slides that the files' names give
+LEAST_STRIDE = 16  # pixels between tiles, by which coordinates are told from counts
+
+
+class _Name(NamedTuple):
+    folders: list[str]
+    stem: str
+    label: str
+
+
+def patient_column(columns: Iterable[str]) -> str | None:
+    """Find one such as `Patient ID` or `bcr_patient_barcode`, but not `patient_age`."""
+    return next(
+        (c for c in columns if _PATIENT.fullmatch("".join(words(c.rpartition("/")[2])))), None
+    )
+
+
+def public_id(name: str) -> str | None:
+    """Find a patient or slide of a public collection, such as TCGA, whose ID no other has."""
+    return next(reversed(_PUBLIC.findall(name.casefold())), None)
+
+
+def known_group(name: str) -> str | None:
+    """Find a patient or slide that a name states beyond doubt."""
+    return public_id(name) or next(reversed(_NUMBERED.findall(name.casefold())), None)
+
+
+def groups_in_names(paths: Sequence[str], labels: Sequence[str] | None) -> list[str] | None:
+    """Give each item's group, or None if the names show none that holds several items."""
+    known = [known_group(path) for path in paths]
+    rest = [number for number, group in enumerate(known) if group is None]
+    names = [_parsed(paths[number], labels[number] if labels else "") for number in rest]
+    found = next((keys for keys in _candidates(names) if _are_slides(keys, names)), None)
+    if found is None and 2 * len(rest) > len(paths):
+        return None
+    others = dict(zip(rest, found or (), strict=False))
+    groups = [known[n] or others.get(n) or path.casefold() for n, path in enumerate(paths)]
+    return groups if 1 < len({*groups}) < len(groups) else None
+
+
+def _parsed(path: str, label: str) -> _Name:
+    *folders, file = path.casefold().replace("\\", "/").split("/")
+    folders = [f for f in folders if f != label.casefold() and not _CONTAINER.fullmatch(f)]
+    stem = "" if "#" in file else file.rpartition(".")[0] or file  # a row of a container has none
+    return _Name(folders, _NUMBER_OF_A_SLIDE.sub(r"\1\2", stem), label.casefold())
+
+
+def _candidates(names: list[_Name]) -> Iterator[list[str]]:
+    """Give the ways in which the names might hold slides, the likeliest and coarsest first."""
+    if not names:
+        return
+    in_folders = [_key("/".join(name.folders), name.label) for name in names]
+    if len({*in_folders}) >= LEAST_FOLDERS:
+        yield in_folders
+    unmarked = [_MARKED.sub(" ", name.stem).strip(" _-.") for name in names]
+    endings = ["$^", r"([ _-])\d+(\1\d+)+$", r"([ _-])\d+\1\d+$"]  # nothing, or a place
+    if not _are_bare_places(unmarked, names):
+        endings += [r"[ _-]\d+$", r"^\d+[ _-]"]  # a running number
+    for ending in endings:
+        pairs = [(re.sub(ending, "", stem), n) for stem, n in zip(unmarked, names, strict=True)]
+        # A name with no place or number to take off is the tile's own, though classes may share it.
+        if 2 * sum(stem != name.stem for stem, name in pairs) > len(names):
+            yield [_key(stem, name.label) for stem, name in pairs]
+    yield in_folders
+
+
+def _key(text: str, label: str) -> str:
+    """Take out the words that name the class, or no slide at all."""
+    text = _NOT_A_SLIDE.sub(" ", _DATE.sub(" ", text))
+    # In `tumor_001`, as Camelyon16 names its slides, the class is a part of the slide's name.
+    if label and not (label.isdecimal() or re.match(rf"{re.escape(label)}[ _-]?\d", text)):
+        text = re.sub(rf"{_START}{re.escape(label)}{_END}", " ", text)
+    return "_".join(re.findall(r"[^\W_]+(?:-[^\W_]+)*", text))
+
+
+def _are_bare_places(stems: list[str], names: list[_Name]) -> bool:
+    """Tell `tile_12_34` from `tumor_001_34` and `8863_34`, whose first number is a slide's."""
+    found = [re.fullmatch(r"(?:(.*)[ _-])?(\d+)[ _-]\d+", stem) for stem in stems]
+    pairs = [(match, name) for match, name in zip(found, names, strict=True) if match]
+    if 2 * len(pairs) < len(stems) or any(_key(m[1] or "", name.label) for m, name in pairs):
+        return False
+    firsts = {match[2] for match, _ in pairs}
+    if gcd(*(int(first) - int(pairs[0][0][2]) for first in firsts)) >= LEAST_STRIDE:
+        return True
+    is_of_a_class = all(name.label and match[1] == name.label for match, name in pairs)
+    return min(map(len, firsts)) < (2 if is_of_a_class else 4)
+
+
+def _are_slides(keys: list[str], names: list[_Name]) -> bool:
+    """Slides have several tiles each, and are no other spelling of the classes or their kinds."""
+    labels_of = defaultdict(set)
+    for key, name in zip(keys, names, strict=True):
+        labels_of[key].add(name.label)
+    if keys.count("") > len(keys) / 10 or not 1 < len(labels_of) <= len(keys) / 1.5:
+        return False
+    if sum(map(len, labels_of.values())) == len({name.label for name in names}):
+        return False  # each class has one key
+    are_identifiers = all(re.search(r"\d", k) or _OF_A_SLIDE.search(k) for k in labels_of if k)
+    return are_identifiers or sum(len(own) > 1 for own in labels_of.values()) > 2

@@ -1,0 +1,217 @@
+"""Keep what is tested apart from what is trained on: patients, slides and copies of an image."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from histopick.arrays import Array
+from histopick.datasets.groups import (
+    SLIDE_KEYS,
+    groups_in_names,
+    known_group,
+    patient_column,
+    public_id,
+)
+from histopick.errors import InputError
+from histopick.schemas.datasets import ColumnRole, Index, Split
+from histopick.tables.names import key
+from histopick.text import counted, truncated_list
+
+LEAST_SHARE = 0.2  # of a part's items, that must remain once the shared ones are left out
+# The paths of the public datasets whose own split stays as it was published.
+_OFFICIAL = re.compile(
+    r"nct[-_]crc[-_]he|crc[-_]val[-_]he|(^|/)mhist_[a-z]{3}\.|camelyonpatch|monuseg|consep"
+    r"|images\.npy#|^(train|test)/images/(train|test)_\d+\.png",
+    re.I,
+)
+_BACH_NAME = re.compile(r"(?:.*/)?(b|is|iv|n)(\d{3})\.tiff?", re.I)
+_BACH_CLASSES = ("b", "is", "iv", "n")  # each has 100 images
+# kaiko-ai/eva's split by patient: the tested rows of the 400 sorted images, counted from 0.
+_BACH_TESTED = ((41, 58), (60, 89), (139, 168), (240, 257), (260, 272), (345, 367))
+
+
+@dataclass(frozen=True)
+class Separated:
+    index: Index
+    notes: list[str]
+
+
+def separated(
+    index: Index,
+    name: str,
+    columns: dict[str, ColumnRole],
+    fingerprints: Sequence[str] | None = None,
+    *,
+    no_groups: bool = False,
+) -> Separated:
+    """Give the index all that a split without leaks needs, and say what was found.
+
+    `fingerprints` are of the items' pixels. With `no_groups`, their names are not looked at.
+    """
+    if is_official(index):
+        return Separated(index, [])
+    index, notes = index.model_copy(), list[str]()
+    _prefer_patients(index, columns, notes)
+    has_patients = patient_column(column for column, role in columns.items() if role == "group")
+    if not (no_groups or has_patients):
+        _group_by_names(index, notes)
+    if fingerprints and len({*fingerprints}) < len(fingerprints):
+        firsts: dict[str, int] = {}
+        index.copies = [firsts.setdefault(each, n) for n, each in enumerate(fingerprints)]
+        notes.append(
+            f"{counted(len(fingerprints) - len(firsts), 'image')} repeat another one. No image is "
+            "both trained and tested on."
+        )
+    if index.splits:
+        _mend_own_split(index, name, notes)
+    return Separated(index, [f"{name}: {note}" for note in notes])
+
+
+def fingerprint_of(pixels: Array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()[:16]
+
+
+def is_official(index: Index) -> bool:
+    is_beside_crcs_test_set = any(path.upper().startswith("../CRC-VAL") for path in index.paths)
+    return bool(index.splits) and (
+        is_beside_crcs_test_set or all(map(_OFFICIAL.search, index.paths))
+    )
+
+
+def joined(groups: Sequence[str], links: Iterable[str | None]) -> list[str]:
+    """Merge the groups that have a link, such as a patient, in common."""
+    leaders: dict[str, str] = {}
+    linked: dict[str, str] = {}
+
+    def leader(group: str) -> str:
+        while group in leaders:
+            group = leaders[group]
+        return group
+
+    for group, link in dict.fromkeys(zip(groups, links, strict=True)):
+        pair = sorted({leader(group), leader(linked.setdefault(link, group) if link else group)})
+        leaders |= dict.fromkeys(pair[1:], pair[0])
+    return [leader(group) for group in groups]
+
+
+def identities(index: Index, fingerprints: Sequence[str] | None) -> list[set[str]]:
+    """List what each item would have in common with one of its patient in another dataset."""
+    groups, pixels = (each or [""] * len(index.paths) for each in (index.groups, fingerprints))
+    return [
+        {*filter(None, [group.casefold(), public_id(group), public_id(path), fingerprint])}
+        for path, group, fingerprint in zip(index.paths, groups, pixels, strict=True)
+    ]
+
+
+def leaving_out(index: Index, shared: Sequence[bool], part: Sequence[bool]) -> Index | None:
+    """Leave out the `shared` items, or give None if too little of that part would remain."""
+    left_out = [a or b for a, b in zip(shared, index.left_out or shared, strict=True)]
+    labels = index.labels or [""] * len(part)
+    before = Counter(label for label, is_in in zip(labels, part, strict=True) if is_in)
+    after = Counter(label for n, label in enumerate(labels) if part[n] and not left_out[n])
+    if len(after) < len(before) or after.total() < LEAST_SHARE * before.total():
+        return None
+    return index.model_copy(update={"left_out": left_out})
+
+
+def named(index: Index, items: Collection[int]) -> str:
+    """Name the groups of some items or, lacking those, the items."""
+    return truncated_list(sorted({(index.groups or index.paths)[item] for item in items}), 10)
+
+
+def _prefer_patients(index: Index, columns: dict[str, ColumnRole], notes: list[str]) -> None:
+    """A column named `group` may be a treatment arm or a kind of tissue, and no unit at all."""
+    own = next((column for column, role in columns.items() if role == "group"), "")
+    if key(own) != "group" or not index.groups:
+        return
+    filled = [column for column, cells in index.attributes.items() if all(cells) and column != own]
+    patient = patient_column(column for column in filled if key(column) != "case")
+    slide = next((column for column in filled if key(column) in SLIDE_KEYS), None)
+    if not patient and slide and joined(index.groups, index.attributes[slide]) == index.groups:
+        return
+    if column := patient or slide:
+        index.groups = [cell.casefold() for cell in index.attributes[column]]
+        notes.append(f"it is split by `{column}`, and not by `{own}`.")
+
+
+def _group_by_names(index: Index, notes: list[str]) -> None:
+    opt_out = "If its images really are independent, pass --no-groups."
+    if index.groups:
+        pairs = zip(index.paths, index.groups, strict=True)
+        groups = joined(index.groups, [known_group(group) or known_group(p) for p, group in pairs])
+        if groups != index.groups:
+            notes.append(
+                f"the names show that its {len({*index.groups}):,} groups are of "
+                f"{counted(len({*groups}), 'patient')}, each of whom stays in one split."
+            )
+        index.groups = groups
+    elif splits := _split_of_bach(index):
+        index.splits = splits
+        notes.append("it is BACH, and is split by patient, as eva splits it.")
+    elif found := groups_in_names(index.paths, index.labels):
+        index.groups = found
+        notes.append(
+            f"its names give {len({*found}):,} patients or slides, such as {min(found)}, and each "
+            f"stays in one split. {opt_out}"
+        )
+
+
+def _split_of_bach(index: Index) -> list[Split] | None:
+    """Its names hold no patient, but a published split keeps them apart."""
+    names = [match for path in index.paths if (match := _BACH_NAME.fullmatch(path))]
+    if index.splits or len(names) < len(index.paths):
+        return None
+    rows = [100 * _BACH_CLASSES.index(match[1].lower()) + int(match[2]) - 1 for match in names]
+    is_tested = [any(first <= row <= last for first, last in _BACH_TESTED) for row in rows]
+    trained = {row // 100 for row, tested in zip(rows, is_tested, strict=True) if not tested}
+    if not any(is_tested) or trained != {row // 100 for row in rows}:
+        return None
+    return ["test" if tested else "train" for tested in is_tested]
+
+
+def _mend_own_split(index: Index, name: str, notes: list[str]) -> None:
+    """The test part stays whole. Validation gives way to training, since it can be drawn anew."""
+    splits = list(index.splits or ())
+    tested = "test" if "test" in splits else "val"
+
+    def shared_with(part: str) -> list[bool]:
+        found = [False] * len(splits)
+        for units in filter(None, [index.groups, index.copies]):
+            pairs = list(zip(units, splits, strict=True))
+            there = {unit for unit, split in pairs if split == part}
+            found = [
+                f or (s != part and u in there) for f, (u, s) in zip(found, pairs, strict=True)
+            ]
+        return found
+
+    if tested == "test" and "val" in splits:
+        moved = [
+            n for n, shared in enumerate(shared_with("train")) if shared and splits[n] == "val"
+        ]
+        for item in moved:
+            splits[item] = "train"
+        if moved:
+            index.splits = splits
+            notes.append(
+                f"{counted(len(moved), 'validation item')} share a patient or an image with the "
+                "training split, and have joined it."
+            )
+    shared = shared_with(tested)
+    if not (items := [number for number, is_shared in enumerate(shared) if is_shared]):
+        return
+    if (rest := leaving_out(index, shared, [split == "train" for split in splits])) is None:
+        raise InputError(
+            f"{name}: too little is left to train on, once the {counted(len(items), 'item')} that "
+            f"share a patient, a slide or an image with its {tested} split are left out: "
+            f"{named(index, items)}. Give it a split that keeps those apart, or give it none. If "
+            "names that look alike are not of one slide, pass --no-groups."
+        )
+    index.left_out = rest.left_out
+    notes.append(
+        f"{counted(len(items), 'item')} share a patient, a slide or an image with its {tested} "
+        f"split, and are left out of training: {named(index, items)}."
+    )
