@@ -15,6 +15,7 @@ from histopick_cli.direct_training import train_here
 from histopick_store.backup.restoring import restore
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
+from tests.processes import count
 from tools.stored_home import COLOURS, FOLDER, IMAGE, SITES, narrow_model
 
 
@@ -112,6 +113,29 @@ def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
             folder / "copied", "r", None, benchmarks, results=folder / "results", client=client
         )
         assert (scores(selection.table), client.api.jobs()) == (expected["others"]["copied"], [])
+
+
+def test_scores_that_rested_on_a_leak_or_a_wrong_guess_are_computed_again(home, caplog):
+    """Release 0.2.0 scored a bare ViT of four heads as one of one. The tiles' files are gone.
+
+    `named` has six slides in its names, and `arms` six patients beside a column `group`.
+    """
+    with tarfile.open(FOLDER / "leaky-0.2.0.tar.xz") as archive:
+        archive.extractall(home.parent, filter="data")
+    expected = json.loads((home.parent / "expected.json").read_text())
+    with histopick.Client() as client:
+        api, run = client.api, client.run("leaky", create=False)
+        assert scores(run.metrics()) == expected["table"]
+        before = {each.name: each.protocol for each in api.run_info(run.id).evaluations}
+        best = histopick.evaluate(home.parent / "run", "leaky", client=client).recommended
+        now = {each.name: each for each in api.run_info(run.id).evaluations}
+        groups = {name: api.dataset(each.dataset).manifest.groups for name, each in now.items()}
+    assert groups == {"named": 6, "arms": 6, "plain": 0}
+    assert now["plain"].protocol.data == before["plain"].data
+    assert {each.protocol.encoder.heads for each in now.values()} == {4}
+    assert best.weights == expected["weights"]
+    assert count(home, "results") == 6
+    assert all(why in caplog.text for why in ("heads = 4", "6 patients or slides", "`patient_id`"))
 
 
 def test_a_released_home_moves_onto_postgresql(expected, home, servers):

@@ -40,9 +40,8 @@ def with_separated_datasets(api: Api, suite: Suite, no_groups: bool) -> Suite:
     return suite.renamed(names)
 
 
-def separated_preview(api: Api, name: str, no_groups: bool) -> Manifest:
+def separated_preview(api: Api, dataset: DatasetInfo, no_groups: bool) -> Manifest:
     """Give the manifest that a dataset would have, and store nothing."""
-    dataset = api.dataset(name)
     return _separated(api, dataset, no_groups, lambda blob: hashlib.sha256(blob).hexdigest())[0]
 
 
@@ -87,7 +86,7 @@ def _separated(
     api: Api, dataset: DatasetInfo, no_groups: bool, put: Callable[[bytes], str]
 ) -> tuple[Manifest, list[str]]:
     about = dataset.manifest.about
-    if about.is_separated or leaks.is_official(before := api.index(dataset)):
+    if about.is_separated or leaks.is_official(before := _packed(api, dataset).index):
         return dataset.manifest, []
     columns = {} if about.origin and about.origin.group_regex else about.columns
     found = leaks.separated(
@@ -121,20 +120,23 @@ def _identities(api: Api, dataset: DatasetInfo, index: Index) -> list[set[str]]:
     return [set() if is_out else own for own, is_out in zip(every, left_out, strict=True)]
 
 
-def _fingerprints(api: Api, dataset: DatasetInfo) -> list[str] | None:
-    """Give a hash of each item's pixels: as packing noted them, or else from the shards."""
-    manifest = dataset.manifest
-
+def _packed(api: Api, dataset: DatasetInfo) -> PackedDataset:
     def local_path(digest: str) -> Path:
         return api.local_file(f"/datasets/{dataset.id}/blobs/{digest}", digest)
 
+    return PackedDataset(dataset.name, dataset.manifest, local_path)
+
+
+def _fingerprints(api: Api, dataset: DatasetInfo) -> list[str] | None:
+    """Give a hash of each item's pixels: as packing noted them, or else from the shards."""
+    manifest, packed = dataset.manifest, _packed(api, dataset)
     if manifest.about.fingerprints:
-        return local_path(manifest.about.fingerprints).read_text().split()
+        return packed.local_path(manifest.about.fingerprints).read_text().split()
     if manifest.kind == "slides":
         return [bag[0].digest for bag in manifest.bags()]
     if manifest.tiling:  # tiles that were cut from slides, which their groups name
         return None
-    packed, found = PackedDataset(dataset.name, manifest, local_path), list[str]()
+    found: list[str] = []
     for shard in manifest.shards:
         if (
             known := api.memo.get(

@@ -43,9 +43,16 @@ class SuiteDraft:
         return [source.describe() for source in sources]
 
     def changes(self) -> list[str]:
-        """Warnings of the datasets that it takes as they were packed."""
+        """Warn of the datasets that it takes as they were packed, if their files have changed."""
         packed = [n for n in self.suite.dataset_names() if n not in self.samples | self.slide_sets]
-        return [*changed_since_packing(map(self.api.dataset, packed))]
+        return [*changed_since_packing(map(self._registered, packed))]
+
+    def _registered(self, name: str) -> DatasetInfo:
+        """Give a dataset as it will be once its leaks are mended."""
+        dataset = self.api.dataset(name)
+        if any(task.dataset == name for task in self.suite.tasks().values()):
+            dataset.manifest = separated_preview(self.api, dataset, self.options.no_groups)
+        return dataset
 
     def leave_out_held_out(self) -> None:
         """The samples keep their sizes, and so the other evaluations their protocols."""
@@ -67,10 +74,8 @@ class SuiteDraft:
     def manifests(self) -> dict[str, Manifest]:
         previews = {name: self.packer.preview(sample) for name, sample in self.samples.items()}
         previews |= {name: slides.preview() for name, slides in self.slide_sets.items()}
-        for name in {task.dataset for task in self.suite.tasks().values()} - previews.keys():
-            previews[name] = separated_preview(self.api, name, self.options.no_groups)
         names = self.suite.dataset_names()
-        return {name: previews.get(name) or self.api.dataset(name).manifest for name in names}
+        return {name: previews.get(name) or self._registered(name).manifest for name in names}
 
 
 def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> SuiteDraft:

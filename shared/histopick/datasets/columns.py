@@ -64,11 +64,11 @@ class Columns:
         # One wrong cell is a slip, which is refused later. With none right, it is no split.
         is_a_split = any(row.get(split or "", "").lower() in SPLIT_SPELLINGS for row in rows)
         unfit = [split] if split and not is_a_split else []
-        if group and names.key(group) in SLIDE_KEYS[2:] and not all(group in row for row in rows):
+        if group and names.key(group) in SLIDE_KEYS[2:] and not any(group in row for row in rows):
             unfit.append(group)
         for column in unfit:
             notes.append(
-                f"{source}: `{column}` is not used, as some rows have no {roles[column]} there."
+                f"{source}: `{column}` is not used, as no row has a {roles[column]} there."
             )
             roles[column] = "unused"
         return Columns(roles)
