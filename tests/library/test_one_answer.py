@@ -48,7 +48,10 @@ def test_computed_scores_give_one_answer_from_their_exported_table(tmp_path_fact
     run = MetricTable(epochs, make_columns(values, Stated()))
     (file := tmp_path_factory.mktemp("table") / "run.csv").write_text(to_csv(run))
     assert_same_answer(make_selection(run), histopick.select(file))
-    assert_same_answer(make_selection(run), histopick.select(histopick.select(file).to_dataframe()))
+    retyped = (
+        histopick.select(file).to_dataframe().rename(columns=lambda n: n.replace("_", " ").title())
+    )
+    assert_same_answer(make_selection(run), histopick.select(retyped))
 
 
 @given(seeds, st.sampled_from(["seed", "fold"]))

@@ -25,7 +25,7 @@ _COMPANION = re.compile(r".+_stderr(_paired|_correlation)?|extra_.+_(dataset|in_
 
 
 def is_companion(name: str) -> bool:
-    return bool(_COMPANION.fullmatch(name))
+    return bool(_COMPANION.fullmatch(re.sub(r"[ -]", "_", name.casefold())))
 
 
 class TableOptions(Request):

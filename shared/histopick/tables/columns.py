@@ -16,22 +16,24 @@ def make_columns(values: Mapping[str, Array], stated: Stated) -> dict[str, Colum
     # A score that is empty leaves its benchmark's vote to the next.
     filled = [name for name, column in values.items() if np.isfinite(column).any()]
     roles = assign_roles(values, stated.roles) | assign_roles(filled, stated.roles)
-    errors, replicates = standard_errors(values), companions.replicates_in(values)
+    by_key = {names.key(name): column for name, column in values.items()}
+    errors, replicates = standard_errors(values), companions.replicates_in(by_key)
     columns = {}
     for name, column in values.items():
-        stderr, own = values.get(errors.get(name, "")), replicates.get(name, {})
+        key = names.key(name)
+        stderr, own = values.get(errors.get(name, "")), replicates.get(key, {})
         if own and stderr is not None:
             spread = companions.stderr_of_mean(own)
             stderr = None if np.allclose(stderr, spread, atol=0, equal_nan=True) else stderr
-        numbers = values.get(companions.dataset_column(name), np.empty(0))
+        numbers = by_key.get(companions.dataset_column(key), np.empty(0))
         columns[name] = Column(
             name,
             column,
             roles[name],
             stated.directions.get(name) or names.direction(name, roles[name]),
             stderr=stderr,
-            paired=values.get(name + companions.PAIRED),
-            correlation=values.get(name + companions.CORRELATION),
+            paired=by_key.get(key + companions.PAIRED),
+            correlation=by_key.get(key + companions.CORRELATION),
             replicates=own,
             dataset=next(iter(numbers[np.isfinite(numbers)].tolist()), None),
         )

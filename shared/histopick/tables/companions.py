@@ -12,7 +12,7 @@ import numpy as np
 from histopick.arrays import Array
 
 STDERR, PAIRED, CORRELATION = "_stderr", "_stderr_paired", "_stderr_correlation"
-MOST_CORRELATION = 0.999
+MOST_CORRELATION, FITTING_ROUNDS = 0.999, 8
 _REPLICATE = re.compile(r"extra_(.+?)_in_((?:seed|fold)_.+)", re.S)
 
 
@@ -79,11 +79,22 @@ def paired_variance(deviations: Array) -> float:
 
 
 def _as_a_chain(shared: Array, own: float) -> tuple[Array, Array]:
-    """Fit a Markov chain in which the differences of neighbours keep their variance."""
+    """Fit a Markov chain to the paired noise, and give its errors and correlations.
+
+    The difference of two neighbours keeps its variance, and so does that of an average pair.
+    """
     count = len(shared)
     variance = np.square(shared - shared.mean(axis=0)).sum(axis=1) * count / (count - 1) + own
-    of_steps = np.square(np.diff(shared, axis=0)).sum(axis=1) + 2 * own
-    error = np.sqrt(variance)
-    covariance = (variance[1:] + variance[:-1] - of_steps) / 2
-    correlation = covariance / (error[1:] * error[:-1]).clip(min=1e-300)
-    return error, np.concatenate([[0], correlation.clip(0, MOST_CORRELATION)])
+    of_steps, wanted = np.square(np.diff(shared, axis=0)).sum(axis=1) + 2 * own, variance.mean()
+    for _ in range(FITTING_ROUNDS):
+        error = np.sqrt(variance)
+        covariance = (variance[1:] + variance[:-1] - of_steps) / 2
+        correlation = covariance / (error[1:] * error[:-1]).clip(min=1e-300)
+        correlation = np.concatenate([[0], correlation.clip(0, MOST_CORRELATION)])
+        carried = of_pairs = 0.0  # the covariance with all earlier points, and its sum
+        for point in range(1, count):
+            carried = correlation[point] * (carried + error[point - 1])
+            of_pairs += error[point] * carried
+        if (reached := variance.mean() - 2 * of_pairs / (count * (count - 1))) > 0:
+            variance = variance * wanted / reached
+    return error, correlation
