@@ -149,14 +149,14 @@ def remove_partial(files: Iterable[Path], seconds: float) -> list[int]:
 def make_home(home: Path) -> None:
     """Make the home if it is new, and close it to other users unless it is shared on purpose.
 
-    A mode that a plain `mkdir` gives shows no purpose. The set-group-ID bit or an access list does,
-    though only for the group or the users that it names.
+    A mode that lets everyone in is what a plain `mkdir` gives, and shows no purpose. The
+    set-group-ID bit or an access list does, though only for the users that it names.
     """
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
         status = home.stat()
         mode = stat.S_IMODE(status.st_mode)
-        if status.st_uid == os.geteuid() and mode & 0o777 in (0o755, 0o775):
+        if status.st_uid == os.geteuid() and mode & 0o007 and not mode & stat.S_ISVTX:
             has_a_list = sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(home)
             home.chmod(mode & ~0o007 if mode & stat.S_ISGID or has_a_list else 0o700)
     except OSError as error:

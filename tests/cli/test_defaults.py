@@ -84,8 +84,22 @@ def test_init_puts_the_start_at_0_whatever_its_file_stores(cli, checkpoints, til
     assert selection["table"]["epoch"] == [0, 1, 5, 9]
     start = histopick.encoders.load("tuned@0")(small.IMAGES)
     small.assert_same(start, histopick.encoders.load(base)(small.IMAGES))
+    wider = small.saved(tmp_path, small.timm_vit(embed_dim=32).state_dict(), "wider.pth")
+    assert "--init is a ViT 32" in cli("evaluate", checkpoints, *flags[:-1], wider, status=2).err
     small.saved(checkpoints, small.dino_checkpoint(0), "first.pth")
     assert "is there too" in cli("evaluate", checkpoints, *flags, status=2).err
+
+
+def test_a_run_remembers_its_start_and_takes_its_settings(cli, client, tiles, tmp_path):
+    stated = {"num_heads": 2, "mean": [0.5] * 3, "std": [0.25] * 3}
+    base = {"model": small.timm_vit(50).state_dict(), "epoch": 100, "args": stated}
+    flags = ["--init", small.saved(tmp_path / "ft", base, "base.pth"), f"--benchmark=a={tiles}"]
+    small.saved(tmp_path / "ft", small.timm_vit(51).state_dict(), "epoch1.pth")
+    first = cli("evaluate", tmp_path / "ft", "--run=ft", *flags, "--json").json
+    assert (first["table"]["epoch"], "assumed:" in str(first["warnings"])) == ([0, 1], False)
+    assert cli("evaluate", tmp_path / "ft", "--run=ft", "--json").json["table"] == first["table"]
+    tuned = histopick.encoders.load("ft@1").architecture
+    assert (tuned.heads, tuned.std) == (2, (0.25,) * 3)
 
 
 def test_a_run_has_the_heads_that_its_most_trained_checkpoint_shows(cli, client, tiles, tmp_path):
@@ -163,12 +177,13 @@ def test_groups_are_found_unless_the_user_opts_out(cli, tiles):
     )
 
 
-def test_a_path_keeps_its_regex_when_it_is_given_again(client, tiles):
-    run = client.run("regex")
-    run.set_suite(benchmarks={"a": tiles}, group_regex=r"_(\d+)\.")
-    before = client.api.run_info(run.id).evaluations
-    run.set_suite(benchmarks={"a": tiles})
-    assert client.api.run_info(run.id).evaluations == before
+@pytest.mark.parametrize("option", [{"group_regex": r"_(\d+)\."}, {"no_groups": True}])
+def test_a_path_keeps_its_grouping_when_it_is_given_again(client, tiles, option):
+    run, seen = client.run(*option), []
+    for options in (option, {}, {"group_regex": ""}):
+        run.set_suite(benchmarks={"a": tiles}, **options)
+        seen.append(client.api.run_info(run.id).evaluations)
+    assert seen[0] == seen[1] != seen[2]
 
 
 def test_a_held_out_task_loses_the_patients_of_a_benchmark(cli, client, checkpoints, tmp_path):
@@ -293,7 +308,9 @@ def test_a_job_that_is_cancelled_during_the_upload_stays_so(
     assert None not in cli(*command).json["table"]["a_f1"]
 
 
-@pytest.mark.parametrize(("before", "after"), [(0o755, 0o700), (0o2775, 0o2770), (0o750, 0o750)])
+@pytest.mark.parametrize(
+    ("before", "after"), [(0o755, 0o700), (0o777, 0o700), (0o2775, 0o2770), (0o750, 0o750)]
+)
 def test_a_home_is_private_unless_it_was_shared_on_purpose(home, before, after):
     home.mkdir()
     home.chmod(before)

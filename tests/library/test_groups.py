@@ -30,6 +30,24 @@ WITH_GROUPS = {
     "SICAPv2": "{c}/16B000{n}_Block_Region_{t}_{row}_{i}_xini_{x}_yini_{y}.jpg",
     "deep-histopath": "{c}/TUPAC-TR-{s:03}-tile-r{row}-c{i}-x{x}-y{y}-w1024-h1024.png",
     "Arvaniti": "{c}/ZT76_39_A_{s}_{s}_patch_{i}_class_{t}.jpg",
+    "an accession number like a date": "{c}/B2020011{s}_{x}_{y}.png",
+    "a date": "{c}/2021030{s}_{x}_{y}.png",
+    "a year and a number": "{c}/H{year}_{n}_{x}_{y}.png",
+    "BRACS": "{c}/BRACS_{n}_{T}_{i}.png",
+    "TCGA with underscores": "{c}/TCGA_A2_A0C{s}_01Z_DX{t}_{x}_{y}.png",
+    "a case and its slides": "{c}/case{s}_slide{t}_{x}_{y}.png",
+    "words after the place": "{c}/B{s}_{x}_{y}_{c}_20x.png",
+    "a level": "{c}/B{n}_{t}_{x}_{y}.png",
+    "the class after an index": "{c}/B{s}_{i}_{c}.png",
+    "a place with an x": "{c}/B{s}_{x}x{y}.png",
+    "a box": "{c}/B{s}_{x}_{y}_256_256.png",
+    "two underscores": "{c}/B{s}__{x}__{y}.png",
+    "CLAM": "{c}/{i}_B02{s}_x_{x}_y_{y}_a_0.{u}.png",
+    "Camelyon16's test slides": "{c}/test_{s:03}_{x}_{y}.png",
+    "inForm": "{c}/B{s}_Scan1_[{x},{y}]_composite_image.tif",
+    "WSSS4LUAD": "{c}/100{n}-{x}-{y}-[1, 1, 0, {k}].png",
+    "UniToPatho": "{c}/5{s}-B2-TAHG.ndpi_ROI__reg00{t}_crop_sk{u:05}_({x},{y},1812,1812).png",
+    "three digits and an index": "{c}/10{s}_{i}.png",
     "a slide and an index": "{c}/slide_{s}_{i}.png",
     "a lettered slide": "{c}/slide{S}_x{x}_y{y}.png",
     "the class in between": "{c}/wsi{s}_{c}_{i}.png",
@@ -59,6 +77,12 @@ WITHOUT = {
     "a bare grid": "{c}/{row}_{u}.png",
     "a camera": "{c}/IMG_202403{s:02}_{u:06}.jpg",
     "Windows": "{c}/{c} ({u}).png",
+    "a bare box": "{c}/{x}_{y}_256_256.png",
+    "a size": "{c}/{c}_{u}_224x224.png",
+    "organs": "{c}/{organ}_{u}.png",
+    "organs' folders": "{c}/{organ}/{u}.png",
+    "stains": "{c}/CD{s}_{u}.png",
+    "grades": "{c}/G{t}/{c}_g{t}_{u}.png",
     "UUIDs": "{c}/{uuid}.png",
     "magnifications": "{c}/{m}X/{c}_{m}X_{u}.png",
     "batches": "{c}/batch_{s}/{u}.png",
@@ -84,7 +108,11 @@ def names(scheme):
         }
         values |= {"H": "".join(draw.choices("ACDEFGHIKL", k=8)), "T": ["AB", "CD"][i % 2]}
         values |= {"c": LABELS[k], "C": LABELS[k][:3].upper(), "i": i, "u": u, "row": u % 7}
-        values["j"] = 8 * i + s
+        values |= {
+            "j": 8 * i + s,
+            "year": 19 + s % 2,
+            "organ": ["colon", "lung", "skin", "liver"][s % 4],
+        }
         values |= {"x": x, "y": y, "X": x + 512, "Y": y + 512, "m": [40, 100, 200][i % 3]}
         values |= {"split": ["train", "test"][i % 2], "kind": ["ductal", "lobular"][i % 2]}
         path = scheme.format(uuid=uuid.UUID(h[:32]), **values)

@@ -54,7 +54,9 @@ def test_few_groups_are_tested_in_turn_and_never_lie_in_two_parts(count, classes
     assert all({*labels[split.train]} == {*labels} for split in splits)
 
 
-@pytest.mark.parametrize("patient", ["patient_id", "Patient ID", "bcr_patient_barcode"])
+@pytest.mark.parametrize(
+    "patient", ["patient_id", "Patient ID", "bcr_patient_barcode", "donor_id", "case"]
+)
 def test_a_patient_beats_a_column_named_group(tmp_path, patient):
     rows = [f"{'treated' if n % 3 else 'control'},P{n // 4}" for n in range(32)]
     index = packed(table(tmp_path, f"group,{patient}", rows), tmp_path).index
@@ -64,6 +66,12 @@ def test_a_patient_beats_a_column_named_group(tmp_path, patient):
 def test_slides_beat_a_group_that_cuts_through_them(tmp_path):
     rows = [f"{'edge' if n % 3 else 'core'},S{n // 4}" for n in range(32)]
     assert len({*packed(table(tmp_path, "group,slide", rows), tmp_path).index.groups}) == 8
+
+
+def test_the_slides_in_the_names_beat_a_group_that_cuts_through_them():
+    paths = [f"S21-810{n // 4}_{256 * n}_512.png" for n in range(32)]
+    index = Index(paths=paths, labels=["a", "b"] * 16, groups=[f"arm{n % 3}" for n in range(32)])
+    assert len({*separated(index, "arms", {"group": "group"}).index.groups}) == 8
 
 
 def test_slides_and_a_regex_never_part_a_patient(tmp_path):

@@ -70,11 +70,13 @@ def test_seeds_and_folds_give_one_verdict_from_their_exported_tables(tmp_path_fa
     assert_same_answer(histopick.select(table), histopick.select(sorted(folder.iterdir())))
 
 
-@given(seeds, st.sampled_from(["copy_f1", "z_dice", "again_acc"]), st.booleans())
+@given(seeds, st.sampled_from(["copy_f1", "rounded_dice", "again_acc", "gapped_f1"]), st.booleans())
 @quick
 def test_a_copy_of_a_column_changes_nothing(seed, name, comes_first):
     table = table_of(seed)
-    copy = {name: table["a_f1"] * (100 if name == "again_acc" else 1)}
+    scores = table["a_f1"]
+    forms = {"again_acc": 100 * scores, "rounded_dice": scores.round(2)}
+    copy = {name: (forms | {"gapped_f1": np.append(scores[:-1], np.nan)}).get(name, scores)}
     with_copy = copy | table if comes_first else table | copy
     assert_same_answer(histopick.select(table), histopick.select(with_copy))
 

@@ -485,6 +485,7 @@ def test_regression_leaves_out_places_and_ids_and_asks_about_a_patients_facts():
         return [*regression.targets_of(rows, regression.RegressionSettings())[0]]
 
     places = ("x", "Y", "array_row", "pxl_col_in_fullres", "tileX", "Unnamed: 0", "spot_id", "ID")
+    places += ("XMIN", "ROW", "X1", "Centroid X µm", "cx", "x_level0", "case_number", "fold0")
     assert targets(*places, "ESR1", "MAX", "ID1", "ki67") == ["ESR1", "MAX", "ID1", "ki67"]
     assert targets("x", "age") == ["age"]
     with pytest.raises(InputError, match="unclear whether age should be predicted"):

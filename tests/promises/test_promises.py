@@ -115,7 +115,10 @@ def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
         assert (scores(selection.table), client.api.jobs()) == (expected["others"]["copied"], [])
 
 
-def test_scores_that_rested_on_a_leak_or_a_wrong_guess_are_computed_again(home, caplog):
+@pytest.mark.parametrize("has_its_files", [True, False])
+def test_scores_that_rested_on_a_leak_or_a_wrong_guess_are_computed_again(
+    home, caplog, has_its_files
+):
     """Release 0.2.0 scored a bare ViT of four heads as one of one. The tiles' files are gone.
 
     `named` has six slides in its names, and `arms` six patients beside a column `group`.
@@ -127,7 +130,14 @@ def test_scores_that_rested_on_a_leak_or_a_wrong_guess_are_computed_again(home, 
         api, run = client.api, client.run("leaky", create=False)
         assert scores(run.metrics()) == expected["table"]
         before = {each.name: each.protocol for each in api.run_info(run.id).evaluations}
-        best = histopick.evaluate(home.parent / "run", "leaky", client=client).recommended
+        histopick.export("leaky", home.parent / "model", client=client)
+        assert histopick.encoders.load(home.parent / "model").architecture.heads == 4
+        if has_its_files:
+            histopick.evaluate(home.parent / "run", "leaky", client=client)
+        else:
+            run.set_suite()
+            run.wait()
+        best = run.select().recommended
         now = {each.name: each for each in api.run_info(run.id).evaluations}
         groups = {name: api.dataset(each.dataset).manifest.groups for name, each in now.items()}
     assert groups == {"named": 6, "arms": 6, "plain": 0}

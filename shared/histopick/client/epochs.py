@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.axes import Position, axis_for, go_by_step
+from histopick.client.rescoring import why_scored_again
 from histopick.client.weights import location_of, prepare_weights, reader_of
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
@@ -96,7 +97,11 @@ def send_epoch(
             epoch = _epoch_at(api, run, step)
     if epoch is None:
         raise InputError(f"{update.file} stores no epoch, so log_checkpoint needs one, or a step.")
-    if update.step not in (None, api.put_checkpoint(logged.run, epoch, update).step):
+    recorded = api.put_checkpoint(logged.run, epoch, update)
+    if run and update.reading and update.reading.corrections:
+        for note in why_scored_again(run, api.run_info(run.id)):
+            api.reporter.note_once(note)
+    if update.step not in (None, recorded.step):
         api.reporter.note_once(
             "Scores and weights were logged for the same epoch at different steps, and are now "
             "taken as one checkpoint. To keep the steps apart, start a new run, and log only the "

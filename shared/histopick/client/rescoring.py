@@ -1,10 +1,16 @@
-"""Why a run's scores are computed again, where it is not because the user changed a setting."""
+"""Scores that are computed again because they rested on a wrong guess or a leak."""
 
 import json
 from collections.abc import Iterator
 
+from pydantic import RootModel
+
+from histopick.client.aliases import stored_checkpoint
+from histopick.client.api import Api
+from histopick.errors import NotFoundError
 from histopick.schemas.runs import RunInfo
 
+_Correction = RootModel[dict[str, int]]
 KEPT = "The earlier scores are kept under their own protocol."
 
 
@@ -30,3 +36,29 @@ def why_scored_again(before: RunInfo | None, now: RunInfo) -> Iterator[str]:
             )
         if old and old.method == new.method and old.version != new.version:
             yield f"{evaluation.name} is scored again, since its method was corrected. {KEPT}"
+
+
+def heads_in_stored_weights(api: Api, run: RunInfo) -> dict[str, int]:
+    """Give the correction of a run whose heads an earlier release guessed, if it needs one."""
+    stored = (
+        [c for c in api.checkpoints(run.id) if c.weights and not c.pruned]
+        if run.checkpoints
+        else []
+    )
+    last = stored[-1] if stored else None
+    if not (last and last.reading and "heads" in last.reading.assumed) or last.reading.is_examined:
+        return {}
+    if run.suite and run.suite.settings().encoder.heads:
+        return {}
+    if (known := api.memo.get(key := ["heads", last.weights], _Correction)) is None:
+        from histopick.encoders.attention_heads import count_heads  # these bring torch
+        from histopick.encoders.checkpoint import read_checkpoint
+
+        try:
+            file = stored_checkpoint(api, run.full_name, str(last.epoch))
+        except NotFoundError:  # it was scored in place, and its file has gone
+            return {}
+        heads = count_heads(read_checkpoint(file.path, file.label).branch("student").tensors)
+        is_wrong = heads and heads != last.reading.assumed["heads"]
+        api.memo.put(key, known := _Correction({"heads": heads} if heads and is_wrong else {}))
+    return known.root

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from histopick.client.api import Api
 from histopick.client.epochs import LoggedEpoch, logged_file, send_epoch
-from histopick.client.rescoring import why_scored_again
+from histopick.client.rescoring import heads_in_stored_weights, why_scored_again
 from histopick.client.spool import Spool
 from histopick.errors import ForbiddenError, InputError
 from histopick.schemas.common import MAX_VALUE
@@ -72,9 +72,9 @@ class Run:
         from histopick.evaluation.drafting import SuiteOptions
 
         options, before = SuiteOptions.among(locals()), self._api.run_info(self.id)
-        info = self._api.put_suite(
-            self.id, draft_suite(self._api, before.suite, options).register()
-        )
+        suite = draft_suite(self._api, before.suite, options).register()
+        suite.detected |= heads_in_stored_weights(self._api, before)
+        info = self._api.put_suite(self.id, suite)
         for warning in [*info.warnings, *why_scored_again(before, info)]:
             self._api.reporter.note(warning)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -32,7 +33,7 @@ from histopick.filenames import EPOCH
 from histopick.files import digest_of
 from histopick.schemas.common import MAX_EPOCH
 from histopick.schemas.locations import Location
-from histopick.schemas.readings import Reading, ReadOptions
+from histopick.schemas.readings import Reading, ReadOptions, detected_in
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.schemas.suites import Suite
@@ -92,7 +93,11 @@ class CheckpointScan:
     @cached_property
     def last_reading(self) -> Reading | None:
         """How the most trained file is read, which shows its model best."""
-        order = {file: (at.epoch or 0, at.step or 0) for file, at in self.positions.items()}
+        order = {
+            file: (at.epoch or 0, at.step or 0)
+            for file, at in self.positions.items()
+            if file != self.start
+        }
         for file in sorted(order, key=order.__getitem__, reverse=True):
             with suppress(InputError):  # reading its weights will tell of it
                 return reading_of(self.api, file, self._options_of(file), self.version)
@@ -120,22 +125,34 @@ class CheckpointScan:
                     self.problems.append(str(error))
                 progress.advance(1)
 
-    def require_room_for_the_start(self) -> None:
-        """Refuse a start whose place a trained checkpoint has, as when epochs count from 0."""
-        for file, at in self.positions.items() if self.start else ():
-            if file != self.start and getattr(at, self.axis) == 0 and self.start:
-                digests = {
-                    prepare_weights(
-                        self.api, f, self._options_of(f), self.version, upload=False
-                    ).digest
-                    for f in (file, self.start)
-                }
-                if len(digests) > 1:
-                    raise InputError(
-                        f"--init puts {self.start.label} at {self.axis} 0, and {file.label} is "
-                        "there too. If that is the start, leave out --init. Otherwise number the "
-                        "files from 1, or put each one's step in its name."
-                    )
+    def require_a_fitting_start(self) -> None:
+        """Refuse a start that is another model, or whose place a trained checkpoint has."""
+        others = {file: at for file, at in self.positions.items() if file != self.start}
+        if not (self.start and others):
+            return
+        start = self._hashed(self.start)
+        first = min(others, key=lambda file: getattr(others[file], self.axis) != 0)
+        try:
+            trained = self._hashed(first)
+        except InputError:  # reading its weights will tell of it
+            return
+        if trained.model != start.model:
+            raise InputError(
+                f"--init is {start.model}, but {first.label} is {trained.model}. Give the weights "
+                "that this training began from."
+            )
+        if getattr(others[first], self.axis) == 0 and trained.digest != start.digest:
+            raise InputError(
+                f"--init puts {self.start.label} at {self.axis} 0, and {first.label} is there too. "
+                "If that is the start, leave out --init. Otherwise number the files from 1, or put "
+                "each one's step in its name."
+            )
+
+    def detected(self) -> dict[str, Any]:
+        """Give the corrections that the run will have, once these files are recorded."""
+        start = [self._reading(self.start, self._hashed(self.start))] if self.start else []
+        readings = [*start, *filter(None, [self.last_reading])]
+        return detected_in(readings, self.suite.branch, self.suite.detected)
 
     def take_axis(self) -> None:
         """Renumber the run's checkpoints, if these files make it go by step."""
@@ -154,6 +171,14 @@ class CheckpointScan:
             except InputError as error:
                 self.problems.append(f"{saved.file.path}: {error}")
         return taken
+
+    def _hashed(self, file: CheckpointFile) -> Weights:
+        return prepare_weights(self.api, file, self._options_of(file), self.version, upload=False)
+
+    def _reading(self, file: CheckpointFile, weights: Weights) -> Reading:
+        passed_on = weights.shown if file == self.start else None
+        source = file.source or weights.reading.source
+        return weights.reading.model_copy(update={"source": source, "passed_on": passed_on})
 
     def _position(self, file: CheckpointFile, stored: Numbers) -> Position:
         return START if file == self.start else Position.of(file, stored)
@@ -240,9 +265,7 @@ class CheckpointScan:
             "step": number if self.axis == "step" else self._position(file, weights).step,
             "axis": "step" if self.axis == "step" else None,
             "loss": None if file == self.start else loss,  # which was another training's
-            "reading": weights.reading.model_copy(
-                update={"source": file.source or weights.reading.source}
-            ),
+            "reading": self._reading(file, weights),
             "location": location,
             "in_place": self.in_place and location is not None,
         }

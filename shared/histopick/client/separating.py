@@ -33,9 +33,10 @@ def with_separated_datasets(api: Api, suite: Suite, no_groups: bool) -> Suite:
         for note in notes:
             api.reporter.note_once(note)
         if notes:
+            tasks = listed(own for own, task in suite.tasks().items() if task.dataset == name)
             api.reporter.note_once(
-                f"An earlier release packed {name} without that, so scores on it could be too "
-                f"high. They are computed again, on {names.get(name, name)}. {KEPT}"
+                f"An earlier release packed {name} without that, so the scores of {tasks} could "
+                f"be too high, and are computed again. {KEPT}"
             )
     return suite.renamed(names)
 
@@ -55,9 +56,9 @@ def with_tasks_held_out(api: Api, suite: Suite, *, may_drop: bool) -> Suite:
     suite, voters = suite.model_copy(deep=True), dict[str, set[str]]()
     for name, benchmark in suite.benchmarks.items():
         dataset = api.dataset(benchmark.dataset)
-        voters[name] = set().union(*_identities(api, dataset, api.index(dataset)))
+        voters[name] = set().union(*_identities(api, dataset, _packed(api, dataset).index))
     for name, task in [*suite.held_out.items()]:
-        index = api.index(dataset := api.dataset(task.dataset))
+        index = _packed(api, dataset := api.dataset(task.dataset)).index
         own = _identities(api, dataset, index)
         sharing = [voter for voter, theirs in voters.items() if any(each & theirs for each in own)]
         shared = [any(each & voters[voter] for voter in sharing) for each in own]

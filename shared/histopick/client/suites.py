@@ -19,7 +19,7 @@ from histopick.datasets.packing import Packer
 from histopick.encoders import factories
 from histopick.errors import InputError
 from histopick.evaluation.config import evaluation_config
-from histopick.evaluation.drafting import Data, Folders, SuiteOptions, check_index
+from histopick.evaluation.drafting import Data, Folders, Grouping, SuiteOptions, check_index
 from histopick.schemas.datasets import DatasetInfo, Manifest
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.suites import Suite
@@ -93,14 +93,15 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
         return folders.add(found, method, labelled)
 
     suite, regex = options.laid_over(current, name_of), options.group_regex
-    earlier = {} if options.no_groups or regex == "" else _regexes_of(api, current)
+    earlier = {} if options.no_groups or regex == "" else _groupings_of(api, current)
     by_patient = {n: g for n, s in slide_sets.items() if regex and (g := s.grouped_by(regex))}
     samples, packers = folders.samples(suite, options, earlier, is_matched=bool(by_patient)), {}
     for name, slides in (slide_sets | by_patient).items():
-        if not slides.group_regex and slides.source in earlier:
-            slides = slides.grouped_by(earlier[slides.source]) or slides
+        before = earlier.get(slides.source) if not slides.group_regex else None
+        slides = (before and before.regex and slides.grouped_by(before.regex)) or slides
+        no_groups = options.no_groups or bool(before and before.no_groups)
         tiling = suite.settings().benchmark_slides
-        packers[name] = tiler = SlidePacker(api, slides, tiling, options.no_groups)
+        packers[name] = tiler = SlidePacker(api, slides, tiling, no_groups)
         tiler.remarks()
         check_index(suite, name, tiler.kind, slides.source, tiler.separate(tiler.items()).index)
     datasets = {task.dataset for task in suite.tasks().values()}
@@ -117,11 +118,13 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
     return SuiteDraft(api, suite, packer, samples, packers, options)
 
 
-def _regexes_of(api: Api, suite: Suite | None) -> dict[Path, str]:
-    """Find the --group-regex that each of a run's paths was given, which it keeps."""
+def _groupings_of(api: Api, suite: Suite | None) -> dict[Path, Grouping]:
+    """Find how each of a run's paths was told to be grouped, which it keeps."""
     tasks = suite.tasks().values() if suite else ()
-    origins = (api.dataset(task.dataset).manifest.about.origin for task in tasks)
-    return {Path(each.path): each.group_regex for each in origins if each and each.group_regex}
+    abouts = (api.dataset(task.dataset).manifest.about for task in tasks)
+    return {
+        Path(a.origin.path): Grouping(a.origin.group_regex, a.no_groups) for a in abouts if a.origin
+    }
 
 
 def _changes(before: Suite, now: Suite, options: SuiteOptions) -> Iterator[str]:

@@ -65,6 +65,7 @@ class Watcher:
             is_whole=False,
             start=self.start,
         )
+        scan.require_a_fitting_start()
         scan.take_axis()
         known = {checkpoint.epoch: checkpoint for checkpoint in self.api.checkpoints(self.run)}
         scan.pruned = {checkpoint.weights for checkpoint in known.values() if checkpoint.pruned}

@@ -12,12 +12,14 @@ from histopick.encoders.parts import check_size, parts_of, shards_of
 from histopick.errors import InputError, LimitError, from_os_error
 from histopick.files import digest_of_chunks, fingerprint
 from histopick.schemas.locations import Location
-from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions
+from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions, Settings
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.settings import EncoderSettings
 
 if TYPE_CHECKING:
     from histopick.encoders.checkpoint import Checkpoint
+
+_INHERITED = {"heads", "norm_eps", "activation", "mean", "std"}  # by a fine-tune, from its start
 
 
 class Numbers(BaseModel):
@@ -33,6 +35,7 @@ class Weights(Numbers):
     size: int
     model: str  # what every checkpoint of one training has in common
     reading: Reading
+    shown: Settings  # the [encoder] settings that it states, or that were found
 
 
 def reader_of(run: RunInfo | None) -> tuple[ReadOptions, int]:
@@ -90,14 +93,20 @@ def prepare_weights(
 
     checkpoint = _examined(file, options, version, is_private_copy)
     checkpoint = checkpoint if is_for_a_run else corrected(checkpoint)
-    chunks = checkpoint.chunks()
+    chunks, architecture = (
+        checkpoint.chunks(),
+        corrected(checkpoint).chosen("student").outline.architecture,
+    )
     weights = Weights(
         digest=api.transfers.put_chunks(chunks, api.scratch())
         if upload
         else digest_of_chunks(chunks),
         size=checkpoint.size,
-        model=checkpoint.chosen("student").outline.architecture.describe(),
+        model=architecture.describe(),
         reading=checkpoint.reading,
+        shown=architecture.model_dump(
+            mode="json", include=_INHERITED - {*checkpoint.reading.assumed}, exclude_none=True
+        ),
         epoch=checkpoint.epoch,
         step=checkpoint.step,
         loss=checkpoint.loss,

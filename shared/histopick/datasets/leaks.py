@@ -55,7 +55,7 @@ def separated(
     if is_official(index):
         return Separated(index, [])
     index, notes = index.model_copy(), list[str]()
-    _prefer_patients(index, columns, notes)
+    _prefer_patients(index, columns, notes, no_groups)
     has_patients = patient_column(column for column, role in columns.items() if role == "group")
     if not (no_groups or has_patients):
         _group_by_names(index, notes)
@@ -100,11 +100,16 @@ def joined(groups: Sequence[str], links: Iterable[str | None]) -> list[str]:
 
 def identities(index: Index, fingerprints: Sequence[str] | None) -> list[set[str]]:
     """List what each item would have in common with one of its patient in another dataset."""
-    groups, pixels = (each or [""] * len(index.paths) for each in (index.groups, fingerprints))
-    return [
-        {*filter(None, [group.casefold(), public_id(group), public_id(path), fingerprint])}
-        for path, group, fingerprint in zip(index.paths, groups, pixels, strict=True)
-    ]
+    blank = [""] * len(index.paths)
+    slides = next((cells for c, cells in index.attributes.items() if key(c) in SLIDE_KEYS), blank)
+    every = []
+    for path, group, slide, pixels in zip(
+        index.paths, index.groups or blank, slides, fingerprints or blank, strict=True
+    ):
+        slide = "" if re.fullmatch(r"\d{1,3}", slide) else slide  # which any cohort may have
+        names = group.casefold(), slide.casefold(), *map(public_id, (group, slide, path)), pixels
+        every.append({*filter(None, names)})
+    return every
 
 
 def leaving_out(index: Index, shared: Sequence[bool], part: Sequence[bool]) -> Index | None:
@@ -123,19 +128,24 @@ def named(index: Index, items: Collection[int]) -> str:
     return truncated_list(sorted({(index.groups or index.paths)[item] for item in items}), 10)
 
 
-def _prefer_patients(index: Index, columns: dict[str, ColumnRole], notes: list[str]) -> None:
+def _prefer_patients(
+    index: Index, columns: dict[str, ColumnRole], notes: list[str], no_groups: bool
+) -> None:
     """A column named `group` may be a treatment arm or a kind of tissue, and no unit at all."""
     own = next((column for column, role in columns.items() if role == "group"), "")
     if key(own) != "group" or not index.groups:
         return
-    filled = [column for column, cells in index.attributes.items() if all(cells) and column != own]
-    patient = patient_column(column for column in filled if key(column) != "case")
-    slide = next((column for column in filled if key(column) in SLIDE_KEYS), None)
-    if not patient and slide and joined(index.groups, index.attributes[slide]) == index.groups:
-        return
-    if column := patient or slide:
-        index.groups = [cell.casefold() for cell in index.attributes[column]]
-        notes.append(f"it is split by `{column}`, and not by `{own}`.")
+    # A column of two values may say who is a case, and who a control.
+    units = {c: cells for c, cells in index.attributes.items() if all(cells) and len({*cells}) > 2}
+    patient = patient_column(units)
+    column = patient or next((column for column in units if key(column) in SLIDE_KEYS), None)
+    found = units.get(column or "") or (
+        None if no_groups else groups_in_names(index.paths, index.labels)
+    )
+    if found and (patient or joined(index.groups, found) != index.groups):
+        index.groups = [group.casefold() for group in found]
+        by = f"`{column}`" if column else "the slides in its names"
+        notes.append(f"it is split by {by}, and not by `{own}`.")
 
 
 def _group_by_names(index: Index, notes: list[str]) -> None:
@@ -208,7 +218,7 @@ def _mend_own_split(index: Index, name: str, notes: list[str]) -> None:
             f"{name}: too little is left to train on, once the {counted(len(items), 'item')} that "
             f"share a patient, a slide or an image with its {tested} split are left out: "
             f"{named(index, items)}. Give it a split that keeps those apart, or give it none. If "
-            "names that look alike are not of one slide, pass --no-groups."
+            "its groups come from names that only look alike, pass --no-groups."
         )
     index.left_out = rest.left_out
     notes.append(

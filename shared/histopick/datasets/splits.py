@@ -96,9 +96,8 @@ def partition(
             )
         if groups is None and not known_group(index.paths[0]):
             warnings.append(
-                "it is split by tile, since its names give no slides. If one patient has several "
-                "tiles, that inflates the score. Name the patients with --group-regex, or in a "
-                "manifest."
+                "it is split by tile. If one patient has several tiles, that inflates the score. "
+                "Name the patients with --group-regex, or in a manifest."
             )
     leave_out_copies("train", of="test")
     if validation_share and "val" not in splits:

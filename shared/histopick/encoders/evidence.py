@@ -49,7 +49,8 @@ def examined(checkpoint: Checkpoint) -> Checkpoint:
             counts[architecture] = count_heads(branch.load().tensors)
         return {"heads": counts[architecture]} if counts[architecture] else {}
 
-    return replace(checkpoint, reading=reading_with(checkpoint, heads_of))
+    reading = reading_with(checkpoint, heads_of).model_copy(update={"is_examined": True})
+    return replace(checkpoint, reading=reading)
 
 
 def corrected(checkpoint: Checkpoint, reading: Reading | None = None) -> Checkpoint:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, StrictBool, field_validator, model_validator
 
@@ -118,6 +118,11 @@ class SuiteOptions(Request):
         return self.model_copy(update={"rank_metrics": [m for m in metrics if m != "lidar"]})
 
 
+class Grouping(NamedTuple):
+    regex: str | None
+    no_groups: bool
+
+
 @dataclass
 class Folders:
     """Those that a suite names, under provisional names."""
@@ -139,7 +144,7 @@ class Folders:
         self,
         suite: Suite,
         options: SuiteOptions,
-        earlier_regexes: Mapping[Path, str] | None = None,
+        earlier: Mapping[Path, Grouping] | None = None,
         *,
         is_matched: bool = False,
     ) -> dict[str, Sample]:
@@ -152,8 +157,9 @@ class Folders:
             sample = replace(samples[name], no_groups=options.no_groups)
             grouped = sample.grouped_by(options.group_regex) if options.group_regex else None
             is_matched |= grouped is not None
-            if not grouped and (regex := (earlier_regexes or {}).get(sample.listing.source)):
-                grouped = sample.grouped_by(regex)
+            if not grouped and (before := (earlier or {}).get(sample.listing.source)):
+                sample = replace(sample, no_groups=before.no_groups)
+                grouped = sample.grouped_by(before.regex) if before.regex else None
             samples[name] = grouped or sample
         if options.group_regex and not is_matched:
             raise InputError(

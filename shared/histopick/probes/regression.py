@@ -37,7 +37,8 @@ _BOOKKEEPING = re.compile(
     r"[xyzwhijn]\d?|[xy](min|max|ini|pos|coord)|rows?|col(umn)?s?|image(row|col)|array|pxl|px|pixel"
     r"|fullres|in|tissue|coords?|coordinate|pos|position|loc|location|spatial|center|centre|centroid"
     r"|left|top|right|bottom|min|max|start|end|offset|width|height|size|level|mpp|mag(nification)?"
-    r"|um|tile|patch|spot|slide|image|index|idx|number|num|no|unnamed|\d+|fold|seed|batch|split"
+    r"|[uμ]m|c[xy]|grid|tile|patch|spot|slide|image|case|patient|sample|index|number|num|no|unnamed"
+    r"|\d+|(level|fold|seed|batch|split)\d*"
 )
 # These describe a patient or a scan. They may be what is to be predicted, or only lie beside it.
 _CLINICAL = re.compile(
@@ -260,8 +261,8 @@ def _words(name: str) -> list[str]:
 
 def _is_bookkeeping(name: str) -> bool:
     words = _words(name)
-    is_a_gene = name.isupper() and name.isalnum() and len(name) > 1 and name != "ID"  # such as MAX
-    return not is_a_gene and (words[-1:] == ["id"] or all(map(_BOOKKEEPING.fullmatch, words)))
+    is_an_id = not {"id", "idx", "barcode"}.isdisjoint(words[-1:])
+    return name != "MAX" and (is_an_id or all(map(_BOOKKEEPING.fullmatch, words)))  # MAX is a gene
 
 
 def _is_clinical(name: str) -> bool:

@@ -51,6 +51,10 @@ class Reading(ReadOptions):
     corrections: Annotated[dict[FileName, Settings], Field(max_length=20)] = Field(
         {}, description="By branch, the settings that were found to be other than the stored ones."
     )
+    is_examined: bool = Field(False, description="Its weights were looked at for their heads.")
+    passed_on: Settings | None = Field(
+        None, description="Of a run's start: what it shows, and the later files may not."
+    )
     outdated: Settings = Field({}, description="Those that a new run would read otherwise.")
     prefix_positions: NonNegativeInt | None = Field(
         None, description="The rows of a ViT's position embedding that are not the patches'."
@@ -106,13 +110,16 @@ def detected_in(
     """Settle one set of corrections for a whole run, from its readings in the order of training.
 
     The last checkpoint that shows a setting decides it, since the first ones hardly show their
-    heads. `before` holds where none does.
+    heads. Failing that the start does, since a fine-tune has its settings, and then `before`.
     """
     detected = dict(before)
     for reading in readings:
-        detected = {name: value for name, value in detected.items() if name in reading.assumed}
+        if reading.passed_on is None:
+            detected = {name: value for name, value in detected.items() if name in reading.assumed}
         detected |= reading.corrections_of(branch)
     for name, value in readings[-1].assumed.items() if readings else ():
+        if (inherited := (readings[0].passed_on or {}).get(name, value)) != value:
+            detected[name] = inherited
         if name in readings[-1].doubts and any(
             reading.assumed.get(name, value) != value for reading in readings
         ):

@@ -8,7 +8,7 @@ import numpy as np
 
 from histopick.arrays import Array
 from histopick.selection.curves import Curves, root_of
-from histopick.selection.votes import Votes
+from histopick.selection.votes import Votes, copies_in
 from histopick.tables.table import Column, complete_rows
 from histopick.text import listed, truncated_list
 
@@ -100,7 +100,9 @@ class Posterior:
 
     def assumptions(self) -> Iterator[str]:
         table = self.curves.table
-        if left_out := [c.name for c in table.benchmarks() if c not in self.benchmarks]:
+        if left_out := [
+            c.name for c in _without_partial_copies(table.benchmarks()) if c not in self.benchmarks
+        ]:
             yield (
                 f"The recommendation leaves out {truncated_list(left_out)}: too few checkpoints, "
                 "or only early ones, have that score together with the other benchmarks'."
@@ -133,7 +135,7 @@ class Posterior:
 
 def posterior_of(curves: Curves) -> Posterior | None:
     """With as many benchmarks as still leave checkpoints to compare, late ones among them."""
-    benchmarks = curves.table.benchmarks()
+    benchmarks = _without_partial_copies(curves.table.benchmarks())
     if not benchmarks:
         return None
     scored = np.flatnonzero(np.any([column.known for column in benchmarks], axis=0))
@@ -144,3 +146,9 @@ def posterior_of(curves: Curves) -> Posterior | None:
         ):
             return Posterior(curves, benchmarks, rows)
         benchmarks.remove(min(benchmarks, key=lambda column: np.flatnonzero(column.known).sum()))
+
+
+def _without_partial_copies(benchmarks: list[Column]) -> list[Column]:
+    """A copy has no say, so its gaps must not leave checkpoints out."""
+    copies = copies_in(benchmarks)
+    return [c for c in benchmarks if c.known.sum() == copies.get(c, c).known.sum()]

@@ -12,7 +12,7 @@ from histopick.tables.table import Column
 
 SMALLEST_PLAIN, LARGEST_PLAIN = 0.1, 2  # typical scores that count as they are
 ERROR_RATE = 0.2  # an error of any unit counts as much as an error rate of this size
-COPY_TOLERANCE = 1e-3  # relative, so that a rounded copy is one too
+COPY_TOLERANCE = 1e-3  # relative
 
 
 def scale_of(column: Column) -> float:
@@ -42,16 +42,14 @@ class Votes:
         # If all scores are tiny, so is a gain that matters.
         units[is_plain] *= min(1, sizes[is_plain].max(initial=0) / SMALLEST_PLAIN or 1)
 
-        scaled = np.array([column.sign * column.values for column in benchmarks]) / units[:, None]
-        named = [names.scored_data_of(column.name) for column in benchmarks]
-        datasets, counts = np.arange(len(benchmarks)), np.ones(len(benchmarks))
+        named, repeated = [names.scored_data_of(c.name) for c in benchmarks], copies_in(benchmarks)
+        datasets = np.arange(len(benchmarks))
         for (a, first), (b, second) in combinations(enumerate(benchmarks), 2):
-            is_copy = np.allclose(scaled[a], scaled[b], COPY_TOLERANCE, 0, equal_nan=True)
-            if is_copy:  # the one whose noise is known stays
-                counts[a if second.has_known_noise > first.has_known_noise else b] = 0
+            is_a_copy = repeated.get(first) is second or repeated.get(second) is first
             is_numbered_alike = first.dataset is not None and first.dataset == second.dataset
-            if is_copy or is_numbered_alike or (named[a] and named[a] == named[b]):
+            if is_a_copy or is_numbered_alike or (named[a] and named[a] == named[b]):
                 datasets[datasets == datasets[b]] = datasets[a]
+        counts = np.array([column not in repeated for column in benchmarks], float)
         shares = counts / np.bincount(datasets, counts)[datasets]
         return cls(units, shares / shares.sum(), datasets)
 
@@ -68,6 +66,38 @@ class Votes:
     def variance(self, variances: Array) -> Array:
         """Give the variance of that mean. Datasets err apart, and the scores of one together."""
         return np.asarray(self.mean(variances) / len({*self.datasets}))
+
+
+def copies_in(benchmarks: Sequence[Column]) -> dict[Column, Column]:
+    """Map each column that repeats another to that one, which is the fuller and more exact."""
+    originals, copies = list[Column](), {}
+    for column in sorted(benchmarks, key=_detail, reverse=True):
+        if original := next((each for each in originals if _repeats(column, each)), None):
+            copies[column] = original
+        else:
+            originals.append(column)
+    return copies
+
+
+def _detail(column: Column) -> tuple[int, bool, bool]:
+    values = column.values[column.known]
+    return len(values), column.has_known_noise, not np.allclose(values, values.round(3), 0, 1e-12)
+
+
+def _repeats(copy: Column, original: Column) -> bool:
+    rows = copy.known & original.known
+    if rows.sum() < max(2, copy.known.sum()) or copy.sign != original.sign:
+        return False
+    own, theirs = copy.values[rows], original.values[rows]
+    unit = 1.0
+    if _is_an_error(copy) and _is_an_error(original) and theirs.any():
+        unit = np.abs(own).sum() / np.abs(theirs).sum()
+    elif max(abs(own[-1]), abs(theirs[-1])) > LARGEST_PLAIN:
+        unit = scale_of(copy) / scale_of(original)
+    if abs(own[-1] - unit * theirs[-1]) > 0.01 * max(1, abs(own[-1])):  # as for most pairs
+        return False
+    is_rounded = any(np.allclose(own, theirs.round(places), 0, 1e-12) for places in (2, 3))
+    return is_rounded or bool(np.allclose(own, unit * theirs, COPY_TOLERANCE, 0))
 
 
 def _is_an_error(column: Column) -> bool:

@@ -51,10 +51,10 @@ _QUALIFIERS = {
     *("roc", "binary", "multiclass"),
 }
 # These say how a score was made, and not on which data.
-_PROBES = {
-    *("linear", "logistic", "logreg", "knn", "probe", "probing", "online", "few", "shot"),
-    *("fewshot", "mlp", "extra", "metric", "metrics", "downstream"),
-}
+_PROBE = re.compile(
+    r"linear|lin|lp|logistic|logreg|svm|mlp|(lin)?prob(e|ing)|knn\d*|online|few|(few|simple|\d*)shots?"
+    r"|protonet|(ab|trans)?mil|extra|metrics?|downstream"
+)
 _REMARKS = re.compile(r"(.*?)\s*\[([\w\s,]+)\]", re.S)
 
 
@@ -114,7 +114,11 @@ def dataset_of(name: str) -> str:
 
 def scored_data_of(name: str) -> str:
     """Give `crc` for `crc_knn_acc` and for `linear_f1_crc`, or nothing if the name says none."""
-    own = [w for w in words(name) if w not in _QUALIFIERS | _PROBES and not _SPLIT.fullmatch(w)]
+    own = [
+        w
+        for w in words(name)
+        if not (w in _QUALIFIERS or _PROBE.fullmatch(w) or _SPLIT.fullmatch(w))
+    ]
     before = [*takewhile(lambda word: word not in _SCORE_WORDS, own)]
     return "_".join(before or [word for word in own if word not in _SCORE_WORDS])
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from histopick.client import Client
 from histopick.client.aliases import resolver, stored_checkpoint
+from histopick.client.rescoring import heads_in_stored_weights
 from histopick.encoders.canonical import AVERAGE_OF
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import AVERAGE_PREFIX, find_one_checkpoint
@@ -16,6 +17,7 @@ from histopick.encoders.export import export as write_export
 from histopick.errors import InputError
 from histopick.files import as_path
 from histopick.schemas.selections import AliasName, Axis, SelectionRequest
+from histopick.schemas.settings import EncoderSettings
 from histopick.text import listed
 from histopick.wording import markdown
 from histopick.workflows.model_card import provenance
@@ -96,6 +98,13 @@ def _export_checkpoint(
     file = stored_checkpoint(client.api, run, str(epoch))
     reading = client.api.checkpoint(run_id, int(epoch)).reading
     branch = read_checkpoint(file.path, file.label).branch("student")  # or the one that was scored
+    if correction := heads_in_stored_weights(client.api, info):
+        branch = branch.overridden(EncoderSettings.checked(correction))
+        selection.warnings.append(
+            f"This model has {correction['heads']} attention heads, and is exported so. But it was "
+            "scored and chosen with another number. Evaluate the run again."
+        )
+        client.api.reporter.note(selection.warnings[-1])
     card = provenance(info, selection, pick, int(epoch), branch.name)
     files = write_export(branch, output, card, reading.prefix_positions if reading else None)
     return Exported(epoch=epoch, axis=info.axis, files=files)

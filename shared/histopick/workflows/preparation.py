@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from histopick.client import Client
 from histopick.client.aliases import resolver
+from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan
 from histopick.client.suites import SuiteDraft, draft_suite
 from histopick.encoders import factories
 from histopick.encoders.discovery import find_checkpoints, find_one_checkpoint
 from histopick.encoders.files import is_features
-from histopick.errors import InputError
+from histopick.errors import InputError, NotFoundError
 from histopick.evaluation.drafting import SuiteOptions
 from histopick.evaluation.planning import plan, require_no_pixels
 from histopick.files import as_path, as_paths
-from histopick.schemas.readings import detected_in
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.workflows.run_folders import runs_in
@@ -58,6 +59,7 @@ def prepare(
     current = existing.suite if existing else None
     how = options.reading_options(current)
     files = [] if may_be_empty else find_checkpoints(sources, resolver(api), how)
+    init = init or (_earlier_start(api, existing) if existing else None)
     start = None if init is None else find_one_checkpoint(init, resolver(api), how)
     if start:
         files = [start, *(file for file in files if not file.path.samefile(start.path))]
@@ -74,10 +76,19 @@ def prepare(
     if in_place is None and existing:
         in_place = any(checkpoint.in_place for checkpoint in api.checkpoints(existing.id))
     scan = CheckpointScan(api, files, draft.suite, existing, axis, bool(in_place), start=start)
-    scan.require_room_for_the_start()
-    if last := scan.last_reading:  # before any job begins with a wrong guess
-        draft.suite.detected = detected_in([last], draft.suite.branch, draft.suite.detected)
+    scan.require_a_fitting_start()
+    draft.suite.detected = scan.detected()  # before any job begins with a wrong guess
     return Prepared(name, existing, draft, scan, changes)
+
+
+def _earlier_start(api: Api, run: RunInfo) -> str | None:
+    """Find the file of an earlier --init, which may lie among the run's own."""
+    with suppress(NotFoundError):
+        first = api.checkpoint(run.id, 0)
+        is_a_start = first.reading and first.reading.passed_on is not None
+        if is_a_start and first.location and first.location.condition() == "unchanged":
+            return first.location.path
+    return None
 
 
 def _require_a_benchmark(draft: SuiteDraft, *, lenient: bool) -> None:
