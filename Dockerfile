@@ -29,7 +29,8 @@ EXPOSE 8000
 ENTRYPOINT ["histopick"]
 CMD ["serve", "--host", "0.0.0.0"]
 
-# torch's wheels bring CUDA, and the container runtime brings the driver.
+# The API's libraries include the `server` extra. torch's wheels bring CUDA,
+# and the container runtime brings the driver.
 FROM api-libraries AS worker
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TORCH_DISABLE_NATIVE_JIT=1 \

@@ -31,6 +31,8 @@ from histopick_cli.commands import (
 )
 from histopick_cli.terminal import complain
 
+SERVER_MODULES = ("celery", "minio", "psycopg2", "redis")
+
 app = typer.Typer(
     help="Pick the best checkpoint of a self-supervised pathology encoder.\n\n"
     "Start with `evaluate` on a folder of checkpoints, or `select` on a table of scores. "
@@ -93,6 +95,12 @@ def main() -> None:
             app(prog_name="histopick")
         except OSError as error:
             raise from_os_error(error) from None
+        except ModuleNotFoundError as error:
+            if error.name not in SERVER_MODULES:
+                raise
+            raise InputError(
+                f"A shared platform needs {error.name}. Install histopick with its `server` extra."
+            ) from None
     except HistopickError as error:
         complain(with_cause(error) if isinstance(error, UnavailableError) else str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

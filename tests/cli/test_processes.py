@@ -106,6 +106,26 @@ def test_serve(home, tmp_path, checkpoints, suite):
     assert "does not answer" in finish(start("run", "list", url=url), 1)[1]
 
 
+WITHOUT_THE_SERVER_EXTRA = """
+import sys
+sys.modules |= dict.fromkeys(["celery", "kombu", "minio", "psycopg2", "redis"])
+from histopick_cli.main import main
+main()
+"""
+
+
+def test_only_a_shared_platform_needs_the_server_extra(home, tmp_path):
+    def run(*arguments, **variables):
+        command = [sys.executable, "-c", WITHOUT_THE_SERVER_EXTRA, *arguments]
+        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+    for arguments in (["run", "list"], ["doctor"], ["admin", "backup", tmp_path / "backup"]):
+        assert (done := run(*arguments)).returncode == 0, done.stderr
+    shared = {"HISTOPICK_DATABASE_URL": f"postgresql://127.0.0.1:{free_port()}/histopick"}
+    for done in (run("worker"), run("serve", "--only", "selection", **shared)):
+        assert (done.returncode, "`server` extra" in done.stderr) == (2, True), done.stderr
+
+
 def test_the_embedded_server_refuses_other_users_of_the_machine(client):
     assert httpx2.get(f"{client.api.http.url}/v1/runs", trust_env=False).status_code == 401
 

@@ -50,7 +50,8 @@ def test_the_images_pin_every_dependency():
         found = (re.match(r"[\w.-]+", line) for line in lines)
         return {re.sub(r"[_.]", "-", name[0].lower()) for name in found if name}
 
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = project["dependencies"] + project["optional-dependencies"]["server"]
     api, pinned = (
         names((ROOT / "deploy" / name).read_text().splitlines())
         for name in ("api-requirements.txt", "constraints.txt")

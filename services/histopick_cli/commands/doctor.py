@@ -44,7 +44,6 @@ def doctor(as_json: options.Json = False) -> None:
 
 
 def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
-    from histopick_store.broker import Broker
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
 
@@ -68,6 +67,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
     if settings.s3_endpoint:
         yield "blob store", lambda: Store(settings).blobs.objects.check()
     if settings.broker_url:
+        from histopick_store.broker import Broker
+
         yield "broker", lambda: Broker(settings).check()
 
 

@@ -136,8 +136,6 @@ OF_THE_MODEL = ("branch", "encoder", "model", "key")
 class EvaluationSpec(BaseModel):
     """All that changes a score, apart from the weights."""
 
-    __qualname__ = "Protocol"  # its name in the OpenAPI document, and so in generated clients
-
     method: str
     version: int
     settings: dict[str, Any]
