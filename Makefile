@@ -71,21 +71,28 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: bench-sweep bench-in_place bench-devices bench-busy bench-probes bench-verdicts bench-averaging bench-importing bench-reading bench-packing bench-eva bench-maths bench-overhead bench-scale bench-limits bench-nuclei bench-platform \
-	bench-training bench-held_out bench-miso bench-selection bench-advice bench-dashboard bench-claims
-
+# A benchmark is a module of perf/ or validation/. It writes JSON to .bench, and fails on a miss.
+BENCH = $(BIN)/python -m tools.bench $(if $(wildcard perf/$*.py),perf,validation).$*
+PERF := sweep in_place devices busy probes averaging importing reading packing eva maths overhead \
+	scale limits nuclei platform training held_out miso dashboard claims
 # These, and bench-real_probes, read real data from HISTOPICK_TEST_DATA.
-bench-selection: bench-real_curves bench-simulated_runs bench-computed_scores bench-seeds bench-sweep
-	@:
+SELECTION := real_curves simulated_runs computed_scores seeds
+
+# One miss does not stop the others.
+bench:
+	@$(MAKE) --keep-going $(addprefix bench-,$(PERF) $(SELECTION) verdicts advice)
+
+bench-selection:
+	@$(MAKE) --keep-going $(addprefix bench-,$(SELECTION) sweep)
 
 bench-dashboard bench-claims: bench-%: $(INSTALLED) servers
-	$(WITH_SERVERS) $(BIN)/python -m perf.$*
+	$(WITH_SERVERS) $(BENCH)
 
 bench-platform: $(INSTALLED) servers .peers/mlflow/bin/mlflow
-	$(WITH_SERVERS) $(BIN)/python -m perf.registry .peers/mlflow/bin/mlflow
+	$(WITH_SERVERS) $(BIN)/python -m tools.bench perf.registry .peers/mlflow/bin/mlflow
 
 bench-eva: $(INSTALLED) .peers/eva/bin/eva
-	$(BIN)/python -m perf.beside_eva .peers/eva/bin/eva
+	$(BIN)/python -m tools.bench perf.beside_eva .peers/eva/bin/eva
 
 .peers/eva/bin/eva:
 	$(PYTHON) -m venv .peers/eva
@@ -96,14 +103,14 @@ bench-eva: $(INSTALLED) .peers/eva/bin/eva
 	.peers/mlflow/bin/pip install --quiet mlflow psycopg2-binary
 
 # These need the Kather tiles: make bench-learning TILES=DIR
-bench-learning bench-bags bench-curves: bench-%: $(INSTALLED)
-	$(BIN)/python -m perf.$* "$$TILES"
+bench-learning bench-bags: bench-%: $(INSTALLED)
+	$(BENCH) "$$TILES"
 
 bench-predictions bench-paper_decoder: bench-%: $(INSTALLED)
-	$(BIN)/python -m perf.$* "$$HISTOPICK_TEST_DATA"
+	$(BENCH) "$$HISTOPICK_TEST_DATA"
 
 bench-%: $(INSTALLED)
-	$(BIN)/python -m perf.$*
+	$(BENCH)
 
 # Needs an NVIDIA GPU, and nothing from the network.
 gpu-check: $(INSTALLED)
@@ -111,9 +118,9 @@ gpu-check: $(INSTALLED)
 
 # Hours on a CPU, and it resumes if it is stopped. It needs HISTOPICK_TEST_DATA.
 study: $(INSTALLED)
-	$(BIN)/python -m perf.study
+	$(BIN)/python -m validation.study
 
 # An hour, so it is no part of `make bench`.
 MINUTES ?= 60
 soak: $(INSTALLED) servers
-	$(WITH_SERVERS) $(BIN)/python -m perf.soak $(MINUTES)
+	$(WITH_SERVERS) $(BIN)/python -m tools.bench perf.soak $(MINUTES)

@@ -1,1 +1,1 @@
-"""Speed and memory targets, as ratios of contenders that alternate in one run."""
+"""These benchmarks check speed and memory, as ratios of contenders that take turns in one run."""

@@ -7,8 +7,9 @@ import timm
 import torch
 
 from perf.footprint import peak_megabytes
-from perf.timing import report, scratch_home
-from tests.miniatures import saved, timm_vit
+from tools.fixtures.miniatures import saved, timm_vit
+from tools.folders import scratch_home
+from tools.targets import report
 
 SCRIPT = "import histopick, sys, time; kept = histopick.encoders.load(sys.argv[1]); time.sleep(0.2)"
 

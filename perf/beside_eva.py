@@ -9,8 +9,10 @@ import yaml
 
 import histopick
 from perf.sweep import MODEL, TILES, adding_checkpoints, new_checkpoint
-from perf.timing import ratios, report, scratch_home
-from tests.miniatures import write_class_folders
+from perf.timing import ratios
+from tools.fixtures.miniatures import write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 ROUNDS = 2
 CLASSES = ["ADI", "BACK", "DEB", "LYM", "MUC", "MUS", "NORM", "STR", "TUM"]

@@ -9,8 +9,10 @@ import numpy as np
 import histopick
 from histopick.devices import Device
 from perf.sweep import new_checkpoint
-from perf.timing import report, scratch_home, seconds
-from tests.miniatures import write_class_folders
+from perf.timing import seconds
+from tools.fixtures.miniatures import write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 CHECKPOINTS, TILES = 5, 20_000
 

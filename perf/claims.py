@@ -13,8 +13,10 @@ from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_worker.process import Reply
 from histopick_worker.supervisor import end_attempt
-from perf.timing import report, scratch_home, seconds
+from perf.timing import seconds
+from tools.folders import scratch_home
 from tools.servers import Servers, running_servers
+from tools.targets import report
 
 WORKERS, TEAMS, ROUNDS, JOBS_EACH = 50, 3, 5, 6
 JOB = {"kind": "miso", "title": "Waiting", "pool": "gpu", "spec": {}, "work": 1}

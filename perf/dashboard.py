@@ -5,10 +5,12 @@ import subprocess
 import numpy as np
 from playwright.sync_api import Page
 
-from perf.timing import ratios, report, scratch_home, seconds
+from perf.timing import ratios, seconds
 from tools.browser import chromium
+from tools.folders import scratch_home
 from tools.servers import running_servers
 from tools.stack import HISTOPICK, Platform
+from tools.targets import report
 
 METRICS = [
     "rankme",

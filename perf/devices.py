@@ -6,8 +6,9 @@ import time
 
 from perf.commands import command, timed
 from perf.sweep import new_checkpoint
-from perf.timing import report, scratch_home
-from tests.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
+from tools.fixtures.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
+from tools.folders import scratch_home
+from tools.targets import report
 
 CHECKPOINTS, TILES, SHARDS = 4, 400, 4
 

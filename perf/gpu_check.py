@@ -13,9 +13,11 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import timm
@@ -33,7 +35,10 @@ from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SlideSettings
 from histopick.schemas.training import TrainSettings
 from perf.timing import seconds
-from tests.miniatures import TINY_MISO, TINY_TRAINING, write_class_folders, write_toml
+from tools.fixtures.miniatures import TINY_MISO, TINY_TRAINING, write_class_folders, write_toml
+
+T = TypeVar("T")
+Figures = dict[str, Any]
 
 HISTOPICK = [sys.executable, "-m", "histopick_cli"]
 
@@ -45,7 +50,7 @@ class Checks:
     folder: Path
     small: bool
 
-    def sweep(self):
+    def sweep(self) -> Figures:
         """It comes first, while this process holds nothing on the GPU."""
         tiles = dict.fromkeys("abcd", self.sized(5000, 10))
         tiles = write_class_folders(self.folder / "many", tiles)
@@ -78,7 +83,7 @@ class Checks:
             "met": busy >= 0.85,
         }
 
-    def embedding(self):
+    def embedding(self) -> Figures:
         model, count = self.large_model(), self.sized(2000, 4)
         torch.save(model.state_dict(), file := self.folder / "large.pth")
         embedder = Embedder(histopick.encoders.load(file), "float16")
@@ -87,10 +92,10 @@ class Checks:
         model.half().to(best_device())
 
         @torch.no_grad()
-        def bare():
+        def bare() -> torch.Tensor:
             return torch.cat([model(batch) for batch in images.split(250)]).float().cpu()
 
-        def ours():
+        def ours() -> torch.Tensor:
             return torch.from_numpy(embedder.class_tokens(tiles))
 
         likeness = F.cosine_similarity(ours(), bare()).min().item()
@@ -99,7 +104,7 @@ class Checks:
         figures = {"tiles_a_second": count / seconds(ours), "time_over_timms": ratio}
         return figures | {"least_cosine": likeness, "met": ratio <= 1.1}
 
-    def full_memory(self):
+    def full_memory(self) -> Figures:
         embedder = Embedder(histopick.encoders.load(self.weights), "float32")
         tiles = np.random.default_rng(0).integers(
             256, size=(self.sized(250, 2), 224, 224, 3), dtype=np.uint8
@@ -115,11 +120,11 @@ class Checks:
         assert self.small or embedder.batch_tiles < 250, "the batch was not halved"
         return {"batch_in_300_mb": embedder.batch_tiles}
 
-    def float16_scores(self):
+    def float16_scores(self) -> Figures:
         """The noise is the spread of float32's scores over the seed of the splits and views."""
         tiles = synthetic.write_class_folders(self.folder / "tissues", self.sized(150, 5), 0)
 
-        def scores(precision, seed=0):
+        def scores(precision: str, seed: int = 0) -> dict[str, float]:
             config = {"precision": precision, "seed": seed, "repeats": 2}
             config |= {"lidar": {"tiles": self.sized(200, 4), "views": 4}}
             return histopick.measure(self.weights, tiles, {"b": tiles}, config=config)
@@ -134,7 +139,7 @@ class Checks:
         }
         return {"shift": shifts, "noise": noise, "met": all(shifts[n] <= noise[n] for n in names)}
 
-    def neighbours(self):
+    def neighbours(self) -> Figures:
         random, count = np.random.default_rng(0), self.sized(80_000, 200)
         features = random.normal(size=(count, self.sized(1024, 8))).astype(np.float32)
         labels, test = random.integers(9, size=count), features[: count // 4] + 0.5
@@ -143,7 +148,7 @@ class Checks:
         assert alike > 0.99, alike
         return {"seconds": seconds(lambda: knn_labels(features, labels, test, best_device()))}
 
-    def slide_head(self):
+    def slide_head(self) -> Figures:
         random, labels = np.random.default_rng(0), np.arange(self.sized(60, 16)) % 2
         shape = self.sized((4000, 384), (6, 8))
         bags = [random.normal(label, 1, shape).astype(np.float16) for label in labels]
@@ -153,7 +158,7 @@ class Checks:
         assert auc > 0.9, auc
         return {"auc": auc}
 
-    def decoders(self):
+    def decoders(self) -> Figures:
         data = synthetic.write_images_and_masks(self.folder / "nuclei", self.sized(40, 1), 0)
         paper = {
             "paper": self.sized({"epochs": 8}, {"epochs": 1, "width": 2}),
@@ -172,7 +177,7 @@ class Checks:
             assert 0 <= scores["n_aji"] <= 1
         return figures
 
-    def dino(self):
+    def dino(self) -> Figures:
         settings = TrainSettings.checked(
             self.sized({"model": "vit_small", "batch": 64}, TINY_TRAINING)
         )
@@ -194,7 +199,7 @@ class Checks:
         assert resumed.step == steps + 2
         return {"tiles_a_second": steps * settings.batch / taken}
 
-    def nccl(self):
+    def nccl(self) -> Figures:
         processes = min(2, torch.cuda.device_count())
         tiles = write_class_folders(self.folder / "few")
         config = write_toml(self.folder / "train.toml", train=TINY_TRAINING | {"loaders": 1})
@@ -203,14 +208,14 @@ class Checks:
         self.command(*train, prefix=[*torchrun, f"--nproc-per-node={processes}", "--"])
         return {"processes": processes}
 
-    def miso(self):
+    def miso(self) -> Figures:
         config = self.sized({"epochs": 1}, TINY_MISO | {"shapes": 2})
         card = histopick.miso.run("EVP", profile="quick", config=config)
         assert np.isfinite(card.losses).all()
         return {"image_auroc": card.image.auroc}
 
     @cached_property
-    def weights(self):
+    def weights(self) -> Path:
         torch.manual_seed(0)
         model = (
             self.large_model()
@@ -220,18 +225,18 @@ class Checks:
         torch.save(model.state_dict(), file := self.folder / "small.pth")
         return file
 
-    def large_model(self):
+    def large_model(self) -> torch.nn.Module:
         shape = self.sized({}, {"patch_size": 32, "embed_dim": 64, "depth": 2, "num_heads": 1})
         return timm.create_model("vit_large_patch16_224", num_classes=0, **shape).eval()
 
-    def sized(self, full, small):
+    def sized(self, full: T, small: T) -> T:
         return small if self.small else full
 
-    def made(self, name):
+    def made(self, name: str) -> Path:
         (self.folder / name).mkdir(exist_ok=True)
         return self.folder / name
 
-    def command(self, *arguments, prefix=()):
+    def command(self, *arguments: object, prefix: Sequence[object] = ()) -> Any:
         done = subprocess.run(
             [*prefix, *HISTOPICK, *map(str, arguments)], capture_output=True, text=True
         )

@@ -12,7 +12,9 @@ from histopick.benchmarks.slide import BagsOnDisk, slide_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LogisticSettings, SlideSettings
 from perf.footprint import peak_megabytes
-from perf.timing import ratios, report, scratch_home
+from perf.timing import ratios
+from tools.folders import scratch_home
+from tools.targets import report
 
 CLASSES, WIDTH, BAG_TILES = 5, 384, 5000
 random = np.random.default_rng(0)

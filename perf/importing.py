@@ -6,7 +6,9 @@ import numpy as np
 import pandas
 
 from perf.commands import timed
-from perf.timing import ratios, report, scratch_home
+from perf.timing import ratios
+from tools.folders import scratch_home
+from tools.targets import report
 
 ROWS = 10_000
 

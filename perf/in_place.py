@@ -2,19 +2,21 @@
 
 import subprocess
 import time
+from pathlib import Path
 
 import timm
 import torch
 
 from perf.commands import bytes_in, command, timed
 from perf.footprint import peak_megabytes
-from perf.timing import report, scratch_home
-from tests.miniatures import write_class_folders
+from tools.fixtures.miniatures import write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 TILES = 32
 
 
-def write_run(folder, name, count):
+def write_run(folder: Path, name: str, count: int) -> Path:
     state = timm.create_model(name, num_classes=0).state_dict()
     folder.mkdir()
     for epoch in range(count):
@@ -23,7 +25,7 @@ def write_run(folder, name, count):
     return folder
 
 
-def one_copy(folder, tiles):
+def one_copy(folder: Path, tiles: Path) -> None:
     run, home = write_run(folder / "large", "vit_large_patch16_224", 1), folder / "copied"
     sweep = ["evaluate", run, "--tiles", tiles, "--rank-metrics", "rankme"]
     said, peak = timed(home, *sweep, "--dry-run")[1]["disk_bytes"], 0
@@ -37,7 +39,7 @@ def one_copy(folder, tiles):
     report("The same, over what --dry-run said", [peak / said], at_most=1.1)
 
 
-def many_in_place(folder, tiles):
+def many_in_place(folder: Path, tiles: Path) -> None:
     times, memory = [], []
     for count in (10, 100):
         run, home = (

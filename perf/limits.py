@@ -16,10 +16,11 @@ import torch
 from PIL import Image
 
 from histopick.environment import limits
-from perf.timing import report, scratch_home
-from tests.miniatures import timm_vit, write_tile
+from tools.fixtures.miniatures import timm_vit, write_tile
+from tools.folders import scratch_home
 from tools.servers import free_port
 from tools.stack import HISTOPICK
+from tools.targets import report
 
 CAP_BYTES, CAP_SECONDS = 4 * 10**9, 600
 JUST_BELOW = 0.99

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from histopick.benchmarks.linear_head import batch_size, fit_linear_head
 from histopick.rank import rankme
 from histopick.schemas.settings import LinearSettings
-from perf.timing import ratios, report
+from perf.timing import ratios
+from tools.targets import report
 
 CLASSES, WIDTH = 9, 384
 # A fixed number of epochs, so that both contenders do the same steps.

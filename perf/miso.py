@@ -14,8 +14,10 @@ from histopick.miso.learning import Trainer
 from histopick.miso.patches import Patches
 from histopick.schemas.miso import miso_settings
 from perf.footprint import peak_megabytes
-from perf.timing import ratios, report, scratch_home
-from tests import literal
+from perf.timing import ratios
+from tools.fixtures import literal
+from tools.folders import scratch_home
+from tools.targets import report
 
 
 def compare_generators() -> None:

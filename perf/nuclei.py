@@ -12,9 +12,11 @@ from histopick.benchmarks.nuclei.targets import offset_targets
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
 from perf.footprint import peak_megabytes
-from perf.timing import ratios, report, scratch_home, seconds
-from tests import literal, miniatures
-from tests.tasks import task_for
+from perf.timing import ratios, seconds
+from tools.fixtures import literal, miniatures
+from tools.fixtures.tasks import task_for
+from tools.folders import scratch_home
+from tools.targets import report
 
 VIT_S = {"patch_size": 16, "embed_dim": 384, "depth": 12, "num_heads": 6}
 FOLD_TILES = 2656

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 import histopick
-from perf.timing import report, scratch_home, seconds
-from tests.miniatures import timm_vit, write_class_folders
+from perf.timing import seconds
+from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 ROUNDS = 9
 

@@ -6,7 +6,9 @@ import tempfile
 from pathlib import Path
 
 from perf.footprint import peak_megabytes
-from perf.timing import report, scratch_home, seconds
+from perf.timing import seconds
+from tools.folders import scratch_home
+from tools.targets import report
 
 TILES, ROUNDS = 1500, 3
 
@@ -32,8 +34,8 @@ def measured(data: Path) -> tuple[float, float]:
 
 
 def main(containers: list[str]) -> None:
-    from tests.containers import WRITERS
-    from tests.miniatures import write_class_folders
+    from tools.fixtures.containers import WRITERS
+    from tools.fixtures.miniatures import write_class_folders
 
     with scratch_home() as scratch:
         few, many = (

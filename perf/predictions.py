@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from perf.timing import report, scratch_home
+from tools.folders import scratch_home
+from tools.targets import report
 
 
 def evaluate(*arguments: object) -> dict:

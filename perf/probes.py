@@ -1,6 +1,7 @@
 """What the probes add to a checkpoint, and the robustness index beside scikit-learn."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -9,8 +10,10 @@ from sklearn.preprocessing import normalize
 
 import histopick
 from perf.sweep import TILES, new_checkpoint
-from perf.timing import ratios, report, scratch_home, seconds
-from tests.miniatures import timm_vit, write_class_folders
+from perf.timing import ratios, seconds
+from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 ROUNDS, GENES = 3, 50
 
@@ -28,7 +31,7 @@ def added_time() -> None:
         plain.set_suite(table, {"tiles": table}, rank_metrics=["rankme", "alpha_req"])
         probed.set_suite(benchmarks=probes)
 
-        def share(file) -> float:
+        def share(file: Path) -> float:
             """The second run finds the first's embeddings."""
             first, second = (
                 seconds(lambda run=run: (run.log_checkpoint(file), run.wait()))

@@ -9,8 +9,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from perf.footprint import peak_megabytes
-from perf.timing import report, scratch_home
-from tests.miniatures import prefixed, timm_vit
+from tools.fixtures.miniatures import prefixed, timm_vit
+from tools.folders import scratch_home
+from tools.targets import report
 
 # Each waits at its end, so that its peak is not missed.
 READERS = {

@@ -17,10 +17,12 @@ import torch
 
 import histopick
 from perf.footprint import anonymous_bytes
-from perf.timing import ratios, report, scratch_home
-from tests.miniatures import timm_vit
+from perf.timing import ratios
+from tools.fixtures.miniatures import timm_vit
+from tools.folders import scratch_home
 from tools.servers import Servers, free_port, running_servers
 from tools.stack import Platform
+from tools.targets import report
 
 METRICS = ["rankme", "lidar", "alpha_req", "a_f1", "b_f1", "c_f1", "d_aji", "e_aji", "f_aji"]
 CLIENTS, REQUESTS, STEPS = 8, 20, 1000

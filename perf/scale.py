@@ -8,14 +8,16 @@ import numpy as np
 
 import histopick
 from perf.footprint import peak_megabytes
-from perf.timing import report, scratch_home, seconds
+from perf.timing import seconds
+from tools.folders import scratch_home
+from tools.targets import report
 
 Work = Callable[[], object]
 
 
 def sweep(folder: Path, tiles: int, checkpoints: int) -> Work:
     """From files to picks, with a warm worker."""
-    from tests.miniatures import write_class_folders, write_dino_run
+    from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
     client = histopick.Client()
 

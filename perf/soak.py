@@ -23,10 +23,11 @@ from minio import Minio
 
 import histopick
 from perf.footprint import anonymous_bytes, family
-from perf.timing import report, scratch_home
-from tests.miniatures import SMALL_SAMPLES, dino_checkpoint, write_class_folders
+from tools.fixtures.miniatures import SMALL_SAMPLES, dino_checkpoint, write_class_folders
+from tools.folders import scratch_home
 from tools.servers import Server, free_port, running_servers
 from tools.stack import Platform
+from tools.targets import report
 
 TEAMS = ("lung", "colon", "breast")
 METRICS = ("rankme", "lidar", "alpha_req", "crc_f1")

@@ -8,8 +8,10 @@ import timm
 import torch
 
 import histopick
-from perf.timing import ratios, report, scratch_home, seconds
-from tests.miniatures import timm_vit, write_class_folders
+from perf.timing import ratios, seconds
+from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.folders import scratch_home
+from tools.targets import report
 
 MODEL, TILES, ROUNDS = "vit_small_patch16_224", 1000, 3
 _epochs = itertools.count()

@@ -3,6 +3,7 @@
 import sys
 import time
 from itertools import islice
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -20,9 +21,11 @@ from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.training import CropSettings, TrainSettings
 from perf.footprint import peak_megabytes
-from perf.timing import ratios, report, scratch_home
-from tests.miniatures import tissue_on_glass, write_slide
-from tests.tasks import FolderUploads
+from perf.timing import ratios
+from tools.fixtures.miniatures import tissue_on_glass, write_slide
+from tools.fixtures.tasks import FolderUploads
+from tools.folders import scratch_home
+from tools.targets import report
 
 
 def their_crop(size: int, scale: tuple[float, float], solarise: float = 0) -> transforms.Compose:
@@ -55,7 +58,7 @@ def compare_crops() -> None:
     torch.set_num_threads(threads)
 
 
-def measure_waiting(folder) -> None:
+def measure_waiting(folder: Path) -> None:
     sample = read_dataset(synthetic.write_class_folders(folder / "tiles", 40, 0)).sample(None)
     packer = Packer(FolderUploads(folder), Memo(folder / "memo"), Reporter(), for_training=True)
     shards = packer.pack(sample).training
@@ -75,7 +78,7 @@ def measure_waiting(folder) -> None:
         report(f"Training {model} waits for data", [waiting], "%", at_most=5)
 
 
-def compare_slides(folder) -> None:
+def compare_slides(folder: Path) -> None:
     peaks = []
     for side in (4480, 14168):
         slide = write_slide(folder / f"{side}.tif", tissue_on_glass(size=(side, side)), levels=1)

@@ -20,9 +20,9 @@ from histopick.schemas.suites import Suite
 from histopick.schemas.training import TrainingRequest
 from histopick.workflows.continuing import continuing
 from histopick_cli.direct_training import begin_with, train_here
-from perf.timing import scratch_home
-from tests.miniatures import TINY_TRAINING, save_image
-from tests.models import miniature, save_with_config
+from tools.fixtures.miniatures import TINY_TRAINING, save_image
+from tools.fixtures.models import miniature, save_with_config
+from tools.folders import scratch_home
 
 FOLDER = Path(__file__).parents[1] / "tests/promises"
 # Narrower than any real model, to keep the repository small.

@@ -6,6 +6,7 @@ All else is real: reading weights and tiles, LiDAR's views, the staging copy, he
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,10 +25,12 @@ def install() -> None:
     mixing = np.random.default_rng(0).normal(size=(48, WIDTH)).astype(np.float32)
     noise = np.random.default_rng(1).normal(size=(BATCH_TILES["cuda"], WIDTH)).astype(np.float32)
 
-    def run(self, model, tiles, on_tiles):
+    def run(
+        self: Embedder, model: object, tiles: np.ndarray, on_tiles: Callable[[int], None]
+    ) -> np.ndarray:
         done_at = 0.0
 
-        def apply(batch):
+        def apply(batch: np.ndarray) -> torch.Tensor:
             nonlocal done_at
             self._to_device(batch)
             looks = batch[:, ::56, ::56].reshape(len(batch), -1) / np.float32(255)

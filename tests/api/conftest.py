@@ -17,7 +17,7 @@ from histopick_store.store import Store
 from histopick_worker import child
 from histopick_worker.attempt import Attempt
 from histopick_worker.supervisor import end_attempt
-from tests.miniatures import SMALL_SAMPLES, dino_checkpoint, write_class_folders
+from tools.fixtures.miniatures import SMALL_SAMPLES, dino_checkpoint, write_class_folders
 
 
 class Lab:

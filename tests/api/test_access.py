@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 from sqlalchemy import select
 
 from histopick_store.models import Base, Job, Token
-from tests.miniatures import TINY_TRAINING, report_card
+from tools.fixtures.miniatures import TINY_TRAINING, report_card
 
 OPEN = {"/healthz", "/readyz", "/metrics", "/docs"}
 # These take no id, so they act within the caller's own team.

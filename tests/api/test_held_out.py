@@ -5,7 +5,7 @@ from histopick.encoders.embedding import Embedder
 from histopick.schemas.datasets import Index
 from histopick.slides.places import Place, places_to_csv
 from histopick_registry.upkeep import catch_up
-from tests.miniatures import SMALL_SAMPLES
+from tools.fixtures.miniatures import SMALL_SAMPLES
 
 
 def held_out_epochs(lab, run):

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 from histopick.errors import UnavailableError
 from histopick.miso.experiment import Tally
 from histopick.miso.learning import Trainer
-from tests.miniatures import TINY_MISO
+from tools.fixtures.miniatures import TINY_MISO
 
 
 def test_another_attempt_goes_on_from_the_stored_training(lab, monkeypatch):

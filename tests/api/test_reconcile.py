@@ -11,7 +11,7 @@ from histopick.errors import UnavailableError
 from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick_store.blobs.catalogue import Blobs
-from tests.miniatures import SMALL_SAMPLES, dino_checkpoint, write_images_and_masks
+from tools.fixtures.miniatures import SMALL_SAMPLES, dino_checkpoint, write_images_and_masks
 
 EVERYTHING = ["rankme", "lidar", "alpha_req", "crc"]
 

@@ -1,6 +1,6 @@
 from histopick_store.collection import collect
 from tests.api.test_blobs import age_blobs
-from tests.miniatures import TINY_TRAINING
+from tools.fixtures.miniatures import TINY_TRAINING
 
 TRAINING = {"tiles": "crc", "settings": TINY_TRAINING, "queue": False}
 

@@ -8,7 +8,7 @@ import pytest
 
 import histopick
 from histopick_cli.main import main
-from tests.miniatures import write_class_folders, write_dino_run
+from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
 
 @dataclass

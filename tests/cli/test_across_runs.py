@@ -8,7 +8,7 @@ import timm
 import torch
 
 import histopick
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 
 def write_run(folder, seed, epochs=(1, 2, 3), *, is_blind=False):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import histopick
-from tests.miniatures import (
+from tools.fixtures.miniatures import (
     IMAGES,
     assert_same,
     prefixed,
@@ -17,9 +17,9 @@ from tests.miniatures import (
     write_class_folders,
     write_images_and_masks,
 )
-from tests.models import miniature, own_network, save_with_config
+from tools.fixtures.models import miniature, own_network, save_with_config
 
-OWN = "py:tests.models:own_network"
+OWN = "py:tools.fixtures.models:own_network"
 
 
 @pytest.fixture

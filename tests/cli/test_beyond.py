@@ -4,7 +4,7 @@ import torch
 from histopick.client.watching import Watcher
 from histopick.schemas.selections import Advice
 from histopick_cli import direct_training, watch
-from tests.miniatures import TINY_TRAINING, dino_checkpoint, write_dino_run, write_toml
+from tools.fixtures.miniatures import TINY_TRAINING, dino_checkpoint, write_dino_run, write_toml
 
 
 def test_a_watched_folder_with_a_half_written_file_an_overwritten_one_and_a_restart(

@@ -10,7 +10,7 @@ from torchvision.transforms import Normalize
 
 import histopick
 from histopick.integrations import recorder
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 from tools.servers import free_port
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import histopick
-from tests.miniatures import (
+from tools.fixtures.miniatures import (
     SMALL_SAMPLES,
     dino_checkpoint,
     timm_vit,

@@ -8,7 +8,8 @@ import torch
 from transformers import Dinov2Config, Dinov2Model
 
 from histopick import encoders
-from tests.miniatures import (
+from tests.processes import finish, start
+from tools.fixtures.miniatures import (
     SMALL_SAMPLES,
     TINY_TRAINING,
     assert_same,
@@ -18,8 +19,7 @@ from tests.miniatures import (
     timm_vit,
     write_toml,
 )
-from tests.models import features_of, miniature, save_with_config
-from tests.processes import finish, start
+from tools.fixtures.models import features_of, miniature, save_with_config
 from tools.servers import free_port
 
 TRAINING = {name: value for name, value in TINY_TRAINING.items() if name != "model"}

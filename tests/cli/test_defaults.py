@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import histopick
 from histopick.client.api import Api
 from histopick.client.run import Run
-from tests import miniatures as small
 from tests.processes import finish, start
+from tools.fixtures import miniatures as small
 
 FALLS = {1: 0.9, 5: 0.7, 9: 0.5}
 

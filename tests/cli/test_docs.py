@@ -20,7 +20,7 @@ import histopick
 from histopick.evaluation.config import resolve, settings_model
 from histopick.schemas import miso, settings, training
 from histopick_cli.main import app
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -16,9 +16,9 @@ import histopick
 from histopick.schemas.selections import TableOptions
 from histopick.tables.reading import read_table
 from histopick.tables.writing import to_csv
-from perf.simulation import as_table
-from tests import miniatures as small
 from tests.processes import finish, start, until
+from tools.fixtures import miniatures as small
+from validation.simulation import as_table
 
 
 @contextmanager

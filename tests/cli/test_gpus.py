@@ -11,9 +11,9 @@ from contextlib import closing
 import pytest
 
 from perf.gpu_check import CHECKS
-from tests.miniatures import write_dino_run
 from tests.processes import count, finish, start, until
 from tools import pretend_gpu
+from tools.fixtures.miniatures import write_dino_run
 
 NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
 

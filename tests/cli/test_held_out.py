@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from tests.miniatures import box, tissue_on_glass, write_geojson, write_slide, write_toml
+from tools.fixtures.miniatures import box, tissue_on_glass, write_geojson, write_slide, write_toml
 
 PINK, BLUE = (220, 120, 160), (110, 90, 190)
 

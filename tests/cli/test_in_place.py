@@ -12,7 +12,7 @@ from histopick.encoders import checkpoint
 from histopick.encoders.discovery import find_checkpoints
 from histopick.files import digest_of_file, fingerprint
 from histopick.schemas.suites import Suite
-from tests.miniatures import (
+from tools.fixtures.miniatures import (
     IMAGES,
     assert_same,
     dino_checkpoint,

@@ -10,9 +10,9 @@ import pandas
 import pytest
 from sklearn.metrics import f1_score
 
-from tests import containers
-from tests import miniatures as small
-from tests.tasks import packed
+from tools.fixtures import containers
+from tools.fixtures import miniatures as small
+from tools.fixtures.tasks import packed
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from tests.miniatures import TINY_MISO, save_image, write_toml
+from tools.fixtures.miniatures import TINY_MISO, save_image, write_toml
 
 
 def test_generate_and_run(cli, client, tmp_path, checkpoints):

@@ -7,7 +7,7 @@ from sklearn.metrics import f1_score
 
 import histopick
 from histopick.datasets.images import read_image
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 METHODS = {"robustness": "ri", "few_shot": "f1", "regression": "pearson", "survival": "cindex"}
 

@@ -15,7 +15,7 @@ from nbclient import NotebookClient
 import histopick
 from histopick import InputError
 from histopick.schemas.datasets import Index
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 ROOT = Path(__file__).parents[2]
 TABLE = {"step": [10, 20, 30], "rankme": [1, 3, 2], "<b>_f1": [0.5, 0.9, 0.6]}

@@ -7,7 +7,7 @@ import pytest
 
 import histopick
 from histopick import InputError
-from tests.miniatures import write_dino_run, write_toml
+from tools.fixtures.miniatures import write_dino_run, write_toml
 
 F1 = [0.60, 0.70, 0.78, 0.84, 0.80, 0.76]
 

@@ -9,8 +9,8 @@ import pytest
 
 import histopick
 from histopick.encoders import checkpoint
-from tests.miniatures import saved, timm_vit, write_class_folders, write_dino_run
 from tests.processes import count, finish, start, until
+from tools.fixtures.miniatures import saved, timm_vit, write_class_folders, write_dino_run
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from tests import miniatures
+from tools.fixtures import miniatures
 
 CONFIG = """
 repeats = 1

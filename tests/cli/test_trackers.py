@@ -10,8 +10,8 @@ import pytest
 import histopick
 from histopick.client import tracking
 from histopick.trackers import trackers_at
-from tests import miniatures as small
 from tests.processes import until
+from tools.fixtures import miniatures as small
 
 F1 = {100: 0.7, 200: 0.88, 300: 0.91, 400: 0.62}
 

@@ -7,8 +7,14 @@ import torch
 
 from histopick import encoders
 from histopick_cli.commands import demo
-from tests.miniatures import SMALL_SAMPLES, TINY_TRAINING, tissue_on_glass, write_slide, write_toml
 from tests.processes import count, finish, start, until
+from tools.fixtures.miniatures import (
+    SMALL_SAMPLES,
+    TINY_TRAINING,
+    tissue_on_glass,
+    write_slide,
+    write_toml,
+)
 from tools.servers import free_port
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.deployment.definitions import ROOT
 from tests.deployment.installing import installed
-from tests.miniatures import write_class_folders, write_dino_run
+from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 import histopick
-from tests import miniatures as small
 from tests.legibility import faults_of
 from tests.processes import finish, start
+from tools.fixtures import miniatures as small
 
 LONG = "luad_vit_large_patch14_reg4_dinov2_lr3e-4_wd0.04_batch2048"
 EPOCHS = np.arange(1, 31)

@@ -23,8 +23,8 @@ from tests.deployment.definitions import (
     secret_of,
 )
 from tests.deployment.host import FIRST_TOKEN, hosting
-from tests.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
 from tests.processes import finish, start, until
+from tools.fixtures.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
 from tools.servers import free_port
 
 ON_THE_CPU = SMALL_SAMPLES | {"pool": "cpu"}

@@ -7,7 +7,7 @@ from histopick.benchmarks.attention_head import AttentionHead
 from histopick.benchmarks.linear import linear_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import AttentionSettings
-from tests.miniatures import shaken
+from tools.fixtures.miniatures import shaken
 
 
 @pytest.mark.parametrize("count", [1, 7])

@@ -5,7 +5,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import histopick
 from histopick import InputError
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 
 def near(model, seed):

@@ -13,7 +13,7 @@ from histopick.schemas.selections import TableOptions
 from histopick.selection import curves
 from histopick.selection.selecting import make_selection
 from histopick.tables.reading import read_table
-from perf.simulation import BENCHMARKS, EPOCHS, simulate
+from validation.simulation import BENCHMARKS, EPOCHS, simulate
 
 TIME = np.linspace(0, 1, 40)
 

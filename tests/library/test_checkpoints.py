@@ -16,7 +16,7 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.embedding import Embedder
 from histopick.schemas.settings import EncoderSettings
-from tests.miniatures import (
+from tools.fixtures.miniatures import (
     IMAGES,
     WIDTH,
     assert_same,

@@ -18,8 +18,8 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.containers import read_container
 from histopick.encoders.containers.safetensors import DTYPES, serialised
 from histopick.encoders.discovery import find_checkpoints
-from tests.miniatures import IMAGES, assert_same, dino_checkpoint, saved, timm_vit
-from tests.models import features_of, miniature
+from tools.fixtures.miniatures import IMAGES, assert_same, dino_checkpoint, saved, timm_vit
+from tools.fixtures.models import features_of, miniature
 
 TRAINERS = pathlib.Path(__file__).parents[1] / "trainers"
 

@@ -15,10 +15,10 @@ import histopick
 from histopick import InputError
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.masks import read_labels
-from tests import containers
-from tests import miniatures as small
 from tests.library.test_containers import Payload
-from tests.tasks import packed
+from tools.fixtures import containers
+from tools.fixtures import miniatures as small
+from tools.fixtures.tasks import packed
 
 
 def labelled_pixels(dataset):

@@ -17,8 +17,8 @@ from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SplitSettings
-from tests.miniatures import write_class_folders, write_tile
-from tests.tasks import FolderUploads, read_tile
+from tools.fixtures.miniatures import write_class_folders, write_tile
+from tools.fixtures.tasks import FolderUploads, read_tile
 
 
 def items(path):

@@ -15,8 +15,8 @@ from histopick.errors import InputError
 from histopick.evaluation.planning import plan
 from histopick.prefetch import prefetched
 from histopick.schemas.suites import Suite
-from tests.miniatures import write_images_and_masks
-from tests.tasks import packed
+from tools.fixtures.miniatures import write_images_and_masks
+from tools.fixtures.tasks import packed
 
 GB = 2**30
 

@@ -27,8 +27,8 @@ from histopick.reporting import Reporter
 from histopick.schemas.datasets import Shard
 from histopick.schemas.slides import TileSettings
 from histopick.schemas.training import TrainSettings
-from tests.miniatures import TINY_TRAINING, shaken, write_class_folders
-from tests.tasks import FolderUploads
+from tools.fixtures.miniatures import TINY_TRAINING, shaken, write_class_folders
+from tools.fixtures.tasks import FolderUploads
 
 
 def tiny(**changes):

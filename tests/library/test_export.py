@@ -10,8 +10,8 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.export import export
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
-from tests.miniatures import shaken
-from tests.models import miniature, save_with_config
+from tools.fixtures.miniatures import shaken
+from tools.fixtures.models import miniature, save_with_config
 
 SMALL = {"width": 24, "depth": 2, "heads": 2, "patch": 32, "grid": 7, "mlp_width": 50}
 KINDS = [

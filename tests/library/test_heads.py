@@ -16,7 +16,7 @@ from histopick.encoders.inspection import inspection_of
 from histopick.encoders.live import pixel_statistics_in
 from histopick.encoders.snapshot import snapshot
 from histopick.schemas.readings import NO_OPTIONS, READER_VERSION
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 HUB = {
     "facebook/dinov2-small": 6,

@@ -17,7 +17,7 @@ from histopick.scores.classification import mean_auc, weighted_f1
 from histopick.slides.labelled import read_slide_set
 from histopick.slides.regions import read_regions
 from histopick.slides.tiling import survey
-from tests.miniatures import box, tissue_on_glass, write_geojson, write_slide
+from tools.fixtures.miniatures import box, tissue_on_glass, write_geojson, write_slide
 
 
 def index_with(labels, **columns):

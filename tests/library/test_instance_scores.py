@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 from histopick import InputError
 from histopick.scores import aji, panoptic_quality
-from tests import literal
+from tools.fixtures import literal
 
 # Tiny maps with few labels, so that ties and empty maps are common.
 LABELS = st.sampled_from([0, 0, 1, 2, 7, 256, 3517, 2**40, -1])

@@ -14,8 +14,8 @@ from histopick.datasets.leaks import separated
 from histopick.datasets.splits import repeated_splits
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SplitSettings
-from tests.miniatures import write_tile
-from tests.tasks import packed
+from tools.fixtures.miniatures import write_tile
+from tools.fixtures.tasks import packed
 
 FIVE = SplitSettings(repeats=5)
 

@@ -14,7 +14,7 @@ from histopick import InputError, plugins
 from histopick.evaluation.config import settings_model
 from histopick.evaluation.methods import installed
 from histopick.rank import rankme
-from tests import miniatures as small
+from tools.fixtures import miniatures as small
 
 QUICK = {"config": small.SMALL_SAMPLES, "profile": "quick"}
 

@@ -20,8 +20,8 @@ from histopick.miso.rules import image_scores
 from histopick.miso.sources import find_sources, split_by_subject
 from histopick.miso.writing import write_images
 from histopick.schemas.miso import miso_settings
-from tests import literal
-from tests.miniatures import TINY_MISO, save_image, tissue_on_glass
+from tools.fixtures import literal
+from tools.fixtures.miniatures import TINY_MISO, save_image, tissue_on_glass
 
 SCENARIOS = ("EVP", "DSP", "MD", "EVSP", "GSP", "FM")
 

@@ -17,8 +17,16 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.wrapped import WrappedEncoder
 from histopick.schemas.readings import ReadOptions
-from tests.miniatures import IMAGES, assert_same, dino_head, prefixed, saved, shaken, timm_vit
-from tests.models import IN_TIMM, IN_TRANSFORMERS, features_of, miniature, save_with_config
+from tools.fixtures.miniatures import (
+    IMAGES,
+    assert_same,
+    dino_head,
+    prefixed,
+    saved,
+    shaken,
+    timm_vit,
+)
+from tools.fixtures.models import IN_TIMM, IN_TRANSFORMERS, features_of, miniature, save_with_config
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
 

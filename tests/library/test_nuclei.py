@@ -21,8 +21,8 @@ from histopick.datasets.masks import read_labels
 from histopick.encoders import load
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
-from tests import literal, miniatures
-from tests.tasks import task_for
+from tools.fixtures import literal, miniatures
+from tools.fixtures.tasks import task_for
 
 SMALL_PAPER = {"decoder": "paper", "paper": {"width": 4, "epochs": 3, "batch": 2, "overlap": 0.25}}
 SMALL_LIGHT = {"decoder": "light", "light": {"width": 16, "steps": 10, "batch": 4}}

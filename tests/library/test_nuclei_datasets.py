@@ -12,8 +12,8 @@ from histopick.datasets.layouts import read_dataset
 from histopick.datasets.masks import read_labels
 from histopick.datasets.outlines import read_outlines
 from histopick.scores import aji
-from tests import miniatures
-from tests.miniatures import nuclei_image, save_image, write_aperio
+from tools.fixtures import miniatures
+from tools.fixtures.miniatures import nuclei_image, save_image, write_aperio
 
 
 def decoded(path):

@@ -21,7 +21,14 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.embedding import Embedder
 from histopick.slides.labelled import read_slide_set
 from histopick.slides.regions import majority_labels, read_regions
-from tests.miniatures import box, dino_checkpoint, timm_vit, write_aperio, write_geojson, write_tile
+from tools.fixtures.miniatures import (
+    box,
+    dino_checkpoint,
+    timm_vit,
+    write_aperio,
+    write_geojson,
+    write_tile,
+)
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 WORDS = [

@@ -11,8 +11,8 @@ from histopick.datasets.images import read_image
 from histopick.datasets.masks import read_labels
 from histopick.datasets.slide import open_slide
 from histopick.slides.tissue import tissue_mask
-from tests.miniatures import write_tile
-from tests.tasks import packed
+from tools.fixtures.miniatures import write_tile
+from tools.fixtures.tasks import packed
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
 PLANES, DEEP = PIXELS.transpose(2, 0, 1), PIXELS.astype(np.uint16)

@@ -33,8 +33,8 @@ from histopick.schemas.settings import (
 )
 from histopick.scores import concordance, robustness_index
 from histopick.wording import grounds
-from tests.miniatures import timm_vit, write_class_folders
-from tests.tasks import task_for
+from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.fixtures.tasks import task_for
 
 
 @dataclass

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import histopick
-from perf import real_curves
+from validation import real_curves
 
 TIME = np.linspace(0, 1, 21)
 PEAK = 0.8 - 0.2 * (TIME - 0.4) ** 2  # best at epoch 8, and 0.072 lower by epoch 20

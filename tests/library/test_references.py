@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from timm.layers import SwiGLUPacked
 
 from histopick import InputError, encoders
-from tests.miniatures import shaken
+from tools.fixtures.miniatures import shaken
 
 SMALL = {"embed_dim": 48, "depth": 2, "num_heads": 4, "img_size": 224, "num_classes": 0}
 VIRCHOW = {"init_values": 1e-5, "mlp_ratio": 5.3375, "global_pool": "", "dynamic_img_size": True}

@@ -15,8 +15,8 @@ from histopick.datasets.slide_files import companions, find_slides
 from histopick.schemas.slides import TileSettings
 from histopick.slides.places import places_from_csv
 from histopick.slides.tiling import tile_slide
-from tests.miniatures import save_image, tissue_on_glass, write_class_folders, write_slide
-from tests.tasks import FolderUploads, read_tile
+from tools.fixtures.miniatures import save_image, tissue_on_glass, write_class_folders, write_slide
+from tools.fixtures.tasks import FolderUploads, read_tile
 
 
 def tiled(path, folder, **settings):

@@ -12,8 +12,8 @@ from histopick.selection.selecting import make_selection
 from histopick.tables.columns import make_columns
 from histopick.tables.companions import noise_columns
 from histopick.tables.table import MetricTable, Stated
-from perf import drifting_features, simulation
-from perf.simulation import EPOCHS, against_the_truth, as_table, simulate
+from validation import drifting_features, simulation
+from validation.simulation import EPOCHS, against_the_truth, as_table, simulate
 
 
 @pytest.mark.parametrize("known", [0, 0.02])

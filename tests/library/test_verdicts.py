@@ -15,8 +15,8 @@ import histopick
 from histopick import InputError
 from histopick.selection.ranking import rank
 from histopick.wording import latex_table
-from perf.simulation import as_table
-from perf.verdicts import winner
+from validation.simulation import as_table
+from validation.verdicts import winner
 
 LEVELS = {"lr_1": 0.70, "lr - 2": 0.80, "lr3": 0.69}
 

@@ -2,8 +2,8 @@ import httpx2
 import pytest
 
 import histopick
-from tests.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run
 from tests.processes import until
+from tools.fixtures.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run
 from tools.stack import Platform
 
 

@@ -13,14 +13,14 @@ from playwright.sync_api import expect
 
 from histopick.files import digest_of_file
 from tests.legibility import faults_of
-from tests.miniatures import (
+from tests.processes import finish, start
+from tools.fixtures.miniatures import (
     SMALL_SAMPLES,
     TINY_MISO,
     write_class_folders,
     write_dino_run,
     write_images_and_masks,
 )
-from tests.processes import finish, start
 
 MARKUP = "<img src=x onerror=alert(1)>'\"&"
 CONFIG = SMALL_SAMPLES | {"nuclei": {"decoder": "light", "light": {"steps": 2, "width": 4}}}

@@ -15,14 +15,14 @@ import torch
 from histopick.client import transfers
 from histopick_store.broker import WAKE_TASK, celery_app, queue_of
 from histopick_store.settings import StoreSettings
-from tests.miniatures import (
+from tests.processes import children, finish, start, until
+from tools.fixtures.miniatures import (
     TINY_TRAINING,
     dino_checkpoint,
     tissue_on_glass,
     write_slide,
     write_toml,
 )
-from tests.processes import children, finish, start, until
 
 SEEDS = itertools.count(100)  # new weights each time, or the scores would be known already
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.miniatures import write_toml
 from tests.platform.conftest import SharedLab
 from tests.processes import finish, start
+from tools.fixtures.miniatures import write_toml
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 

@@ -22,8 +22,8 @@ from histopick.memo import Memo
 from histopick.reporting import Reporter
 from histopick.schemas.datasets import About, Manifest
 from histopick.schemas.suites import Suite
-from tests.miniatures import dino_checkpoint, save_image, timm_vit
-from tests.tasks import FolderUploads
+from tools.fixtures.miniatures import dino_checkpoint, save_image, timm_vit
+from tools.fixtures.tasks import FolderUploads
 
 GOLDEN = json.loads(Path(__file__).with_name("digests.json").read_text())
 

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.miniatures import IMAGES, timm_vit
+from tools.fixtures.miniatures import IMAGES, timm_vit
 
 
 def save(rank, folder):

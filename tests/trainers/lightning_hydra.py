@@ -8,7 +8,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
-from tests.miniatures import IMAGES, timm_vit
+from tools.fixtures.miniatures import IMAGES, timm_vit
 
 
 class Learner(lightning.LightningModule):

@@ -10,7 +10,7 @@ import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import histopick
-from tests.miniatures import IMAGES, timm_vit
+from tools.fixtures.miniatures import IMAGES, timm_vit
 
 
 class Learner(lightning.LightningModule):

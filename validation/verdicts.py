@@ -1,11 +1,14 @@
 """Simulated sweeps of eight runs: how often a winner is declared, and how the time grows."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import histopick
-from perf.timing import in_parallel, ratios, report
+from perf.timing import ratios
+from tools.targets import report
+from validation.trials import in_parallel
 
 NOISE, SWEEPS = 0.01, 400
 # Checkpoints of a run, seeds, and whether the scores state their standard error.
@@ -34,12 +37,12 @@ def sweep(seed: int, kind: str, lead: float, runs: int = 8, alike: int = 8) -> d
     return tables
 
 
-def winner(seed: int, **design) -> str | None:
+def winner(seed: int, **design: Any) -> str | None:
     best = histopick.select(sweep(seed, **design)).recommended
     return best.run if best.verdict == "clear" else None
 
 
-def declared(**design) -> list[str | None]:
+def declared(**design: Any) -> list[str | None]:
     return in_parallel(partial(winner, **design), range(SWEEPS))
 
 

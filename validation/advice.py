@@ -13,8 +13,9 @@ from histopick.selection.advice import LEAST_CHECKPOINTS, advise
 from histopick.selection.curves import Curves
 from histopick.selection.posterior import posterior_of
 from histopick.selection.selecting import make_selection
-from perf.simulation import BENCHMARKS, EPOCHS, FAMILIES, PEAKING, Run, as_table, simulate
-from perf.timing import in_parallel, print_means, report
+from tools.targets import report
+from validation.simulation import BENCHMARKS, EPOCHS, FAMILIES, PEAKING, Run, as_table, simulate
+from validation.trials import in_parallel, print_means
 
 RUNS, BUDGET = 200, 10
 FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 60_000  # tune on those below 10,000

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from histopick.schemas.selections import Selection
-from perf.timing import KATHER, kept_folder, real_data, report
+from tools.folders import KATHER, kept_folder, real_data
+from tools.targets import report
 
 SEEDS, EARLIEST = range(5), 17
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas
 
-from perf.timing import KATHER, real_data
+from tools.folders import KATHER, real_data
 
 START = "hf:facebook/dinov2-small"
 RUN = "study"

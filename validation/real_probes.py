@@ -11,7 +11,8 @@ from skimage.color import rgb2hed
 from transformers import AutoConfig, AutoModel
 
 import histopick
-from perf.timing import KATHER, real_data, scratch_home
+from tools.folders import KATHER, real_data, scratch_home
+from tools.targets import report
 
 MODEL, SHUFFLES = "facebook/dinov2-small", 5
 
@@ -63,6 +64,18 @@ def main() -> None:
             selection = histopick.evaluate(model, run, benchmarks=benchmarks, config=config)
             scores[run] = selection.to_dataframe().iloc[0]
     print(pandas.DataFrame(scores).filter(regex="^(?!extra_.*worst)", axis=0).round(3).to_string())
+    trained, twin = scores["trained"], scores["random"]
+    for name in ("few_shot_f1", "robustness_ri", "monuseg_dice"):
+        report(f"What training adds to {name}", [trained[name] - twin[name]], "", at_least=0.05)
+    for name, chance in (("regression_pearson", 0), ("survival_cindex", 0.5)):
+        report(
+            f"Planted {name}, above chance",
+            [trained[f"planted_{name}"] - chance],
+            "",
+            at_least=0.15,
+        )
+        shuffled = [abs(trained[f"shuffled{n}_{name}"] - chance) for n in range(SHUFFLES)]
+        report(f"Shuffled {name}, away from chance", [max(shuffled)], "", at_most=0.1)
 
 
 if __name__ == "__main__":

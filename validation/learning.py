@@ -11,7 +11,8 @@ from histopick.dino.learner import Learner
 from histopick.schemas.training import TrainingRequest, TrainSettings
 from histopick_cli.commands.demo import TRAINING
 from histopick_cli.direct_training import train_here
-from perf.timing import report, scratch_home
+from tools.folders import scratch_home
+from tools.targets import report
 
 # The demo's, with the paper's colour jitter.
 FOR_REAL_TILES = {

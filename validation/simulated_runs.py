@@ -8,9 +8,11 @@ import numpy as np
 
 import histopick
 from histopick.selection.selecting import make_selection
-from perf import simulation
-from perf.simulation import EPOCHS, against_the_truth, as_table, simulate
-from perf.timing import in_parallel, print_means, report, seconds
+from perf.timing import seconds
+from tools.targets import report
+from validation import simulation
+from validation.simulation import EPOCHS, against_the_truth, as_table, simulate
+from validation.trials import in_parallel, print_means
 
 RUNS, FLAT_RUNS, NOISE = 1200, 200, 0.01
 FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 60_000  # tune on those below 10,000
@@ -38,9 +40,7 @@ def mean(rows: list[dict[str, float]], key: str) -> float:
 def report_coverage(rows: dict[str, list[dict[str, float]]]) -> None:
     for kind, key in product(("rising", "peaking", "collapsing"), ("interval", "tied")):
         title, share = f"On {kind} runs, `{key}` holds the truth", [100 * mean(rows[kind], key)]
-        report(title, share, "%", at_least=85)
-        if kind == "peaking":
-            report(title, share, "%", at_most=98)
+        report(title, share, "%", at_least=85, at_most=98 if kind == "peaking" else None)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 import os
 from pathlib import Path
 
-from perf.study import analysis, encoders, training
-from perf.timing import kept_folder
+from tools.folders import kept_folder
+from validation.study import analysis, encoders, training
 
 if __name__ == "__main__":
     (folder := kept_folder() / "study").mkdir(exist_ok=True)

@@ -12,7 +12,8 @@ import numpy as np
 from histopick.benchmarks.slide import slide_probe
 from histopick.evaluation.config import resolve
 from histopick.schemas.datasets import Index
-from perf.timing import report, scratch_home
+from tools.folders import scratch_home
+from tools.targets import report
 
 SLIDES, TILES, TUMOUR = 120, 100, 5
 

@@ -13,8 +13,10 @@ from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
-from perf.timing import report, scratch_home, seconds
-from tests.tasks import task_for
+from perf.timing import seconds
+from tools.fixtures.tasks import task_for
+from tools.folders import scratch_home
+from tools.targets import report
 
 SHORTENED = NucleiSettings(
     paper={"width": 8, "epochs": 10, "batch": 4, "overlap": 0, "learning_rate": 5e-3}

@@ -16,7 +16,9 @@ from histopick.selection.posterior import Posterior
 from histopick.selection.recommendation import recommend
 from histopick.tables.reading import read_table
 from histopick.tables.table import complete_rows
-from perf.timing import in_parallel, print_means, real_data, report
+from tools.folders import real_data
+from tools.targets import report
+from validation.trials import in_parallel, print_means
 
 SPLITS = 100
 LEAST_GAIN = {"pathology": 0.1, "vision": -0.1, "pythia": 0.25, "bigscience": -0.1, "olmo": -0.1}

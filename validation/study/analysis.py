@@ -18,7 +18,7 @@ from histopick_store.models import Run
 from histopick_store.results import run_table
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from perf.study.training import EVERY_SCORE, RUN
+from validation.study.training import EVERY_SCORE, RUN
 
 Z_95 = 1.96
 VOTING = ["linear_f1", "monuseg_aji"]

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from histopick.selection.selecting import make_selection
-from perf.drifting_features import CHECKPOINTS, STRENGTHS, Population, strengths_of
-from perf.simulated_runs import FIRST_SEED, mean, report_coverage
-from perf.simulation import against_the_truth
-from perf.timing import KATHER, in_parallel, kept_folder, print_means, real_data, report
+from tools.folders import KATHER, kept_folder, real_data
+from tools.targets import report
+from validation.drifting_features import CHECKPOINTS, STRENGTHS, Population, strengths_of
+from validation.simulated_runs import FIRST_SEED, mean, report_coverage
+from validation.simulation import against_the_truth
+from validation.trials import in_parallel, print_means
 
 RUNS = {"rising": 30, "peaking": 80, "faint": 30, "collapsing": 60, "flat": 40}
 

@@ -8,8 +8,8 @@ import torch
 import histopick
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
-from perf.study.training import RUN, START
-from perf.timing import real_data
+from tools.folders import real_data
+from validation.study.training import RUN, START
 
 NOISE = (0.5, 0.25)
 # Tiles lie 101 pixels apart, so each cuts a nucleus into other patches than its neighbours do.
