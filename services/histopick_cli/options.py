@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from histopick.reporting import reporting_to
 from histopick.schemas.selections import Axis
 from histopick.schemas.teams import Visibility
 from histopick_cli.terminal import TerminalReporter
@@ -85,6 +86,5 @@ def group(description: str) -> typer.Typer:
 def connect() -> "Client":
     from histopick.client import Client
 
-    client = Client()
-    client.api.reporter = TerminalReporter()
-    return client
+    with reporting_to(TerminalReporter()):
+        return Client()

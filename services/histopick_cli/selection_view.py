@@ -2,7 +2,6 @@
 
 import shlex
 from collections import defaultdict
-from typing import NoReturn
 
 from histopick.reporting import is_among
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
@@ -17,19 +16,13 @@ from histopick.wording import (
     signed,
     standings,
 )
-from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
+from histopick_cli.terminal import TerminalReporter, print_table, say
 
 MAX_ROWS = 60
 ACROSS_RUNS = (
     "Each row is a run's recommended checkpoint, with its measured scores. The differences are "
     "in the mean of the smoothed scores, with paired intervals of 90% or more."
 )
-
-
-def show(selection: Selection, as_json: bool) -> NoReturn:
-    """The end of a command that evaluates."""
-    print_result(as_json, selection, print_selection)
-    exit_with(selection.problems)
 
 
 def print_selection(selection: Selection) -> None:

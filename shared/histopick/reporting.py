@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -42,3 +43,21 @@ class Reporter:
     @contextmanager
     def task(self, description: str, total: float) -> Iterator[Progress]:
         yield Progress(description, total)
+
+
+_chosen: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
+
+
+def new_reporter() -> Reporter:
+    """Return the reporter for a new client: that of `reporting_to`, or else one that logs."""
+    return _chosen.get() or Reporter()
+
+
+@contextmanager
+def reporting_to(reporter: Reporter) -> Iterator[None]:
+    """Make the clients that are opened within the block report to `reporter`."""
+    token = _chosen.set(reporter)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)

@@ -1,9 +1,10 @@
 import numpy as np
 import torch
 
-from histopick.client.watching import Watcher
 from histopick.schemas.selections import Advice
-from histopick_cli import direct_training, watch
+from histopick.workflows import watching
+from histopick.workflows.watching import Watcher
+from histopick_cli import direct_training
 from tools.fixtures.miniatures import TINY_TRAINING, dino_checkpoint, write_dino_run, write_toml
 
 
@@ -55,7 +56,7 @@ def test_another_runs_folder_is_not_taken_for_a_restart(client, tmp_path):
 
 
 def test_watch_then_use_export_and_prune_the_pick(cli, client, tmp_path, tiles, monkeypatch):
-    monkeypatch.setattr(watch, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.05)
     folder = write_dino_run(tmp_path / "run", range(1, 13))
     command = ["evaluate", folder, "--run", "r", "--tiles", tiles, "--rank-metrics", "rankme"]
     command += [

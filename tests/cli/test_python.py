@@ -15,6 +15,8 @@ from nbclient import NotebookClient
 import histopick
 from histopick import InputError
 from histopick.schemas.datasets import Index
+from histopick.workflows import watching
+from histopick_cli.commands.evaluate import evaluate as evaluate_command
 from tools.fixtures import miniatures as small
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,22 @@ TABLE = {"step": [10, 20, 30], "rankme": [1, 3, 2], "<b>_f1": [0.5, 0.9, 0.6]}
 
 def scores_at(selection, row):
     return {name: selection.table[name][row] for name in selection.metrics() if name != "loss"}
+
+
+def test_python_has_the_commands_dry_run_and_watch(cli, client, checkpoints, tiles, monkeypatch):
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.05)
+    options = {"run": "ways", "benchmarks": {"crc": tiles}, "client": client}
+    plan = histopick.evaluate(checkpoints, dry_run=True, **options)
+    assert ([job.epoch for job in plan.jobs], client.api.own_run("ways")) == ([1, 5, 9], None)
+    watched = histopick.evaluate(checkpoints, watch=True, idle=0, **options)
+    assert histopick.evaluate(checkpoints, dry_run=True, **options).jobs == []
+    assert cli("evaluate", checkpoints, "--run", "ways", "--json").json["table"] == watched.table
+    assert watched.table["epoch"] == [1, 5, 9]
+
+
+def test_every_flag_of_evaluate_is_an_argument_of_the_function():
+    flags = {*inspect.signature(evaluate_command).parameters} - {"as_json", "benchmark"}
+    assert flags == {*inspect.signature(histopick.evaluate).parameters} - {"client", "benchmarks"}
 
 
 def test_measure_gives_the_numbers_of_evaluate(client, checkpoints, tiles, tmp_path):

@@ -165,16 +165,14 @@ def test_scores_are_logged_while_the_sweep_goes_on(
 ):
     monkeypatch.setattr(tracking, "EVERY_SECONDS", 0.05)
 
-    def work():
+    with tracking.mirrored(
+        client.api, "live", trackers_at(["tensorboard:logs"], tmp_path)
+    ) as finish:
         selection = histopick.evaluate(
             checkpoints, "live", benchmarks={"crc": tiles}, client=client
         )
         until(lambda: any(tmp_path.glob("logs/events*")))
-        return selection
-
-    selection = tracking.mirrored(
-        client.api, "live", trackers_at(["tensorboard:logs"], tmp_path), work
-    )
+        assert finish(selection) == []
     assert histopick.select("tensorboard:logs").table["crc_f1"] == pytest.approx(
         selection.table["crc_f1"]
     )

@@ -61,14 +61,14 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Generate tissue-like tiles, train a tiny encoder, evaluate its checkpoints, and pick."""
-    from histopick.workflows.sweep import settle, stopped_jobs
+    from histopick.workflows.submission import Submission, stopped_jobs, wait_and_select
 
     serve = "histopick serve" if shutil.which("histopick") else f"{sys.argv[0]} serve"
     with options.connect() as client:
         client.api.reporter.note(CAVEAT)
         with tempfile.TemporaryDirectory(dir=client.api.scratch()) as folder:
             run = _trained_run(client, Path(folder))
-        selection = settle(client, run, retry=stopped_jobs(client.api, run.id))
+        selection = wait_and_select(client.api, Submission(run, stopped_jobs(client.api, run.id)))
     selection.warnings.insert(0, CAVEAT)
     histopick.report(selection, output)
     if as_json:

@@ -1,21 +1,23 @@
 """`histopick evaluate`"""
 
+from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
-from histopick.errors import InputError
+import histopick
+from histopick.reporting import reporting_to
 from histopick.schemas.selections import Axis
 from histopick.text import counted
 from histopick.wording import duration
 from histopick_cli import options, suite_flags
-from histopick_cli.selection_view import show
+from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
 
 if TYPE_CHECKING:
-    from histopick.workflows.dry_run import Estimate
+    from histopick.workflows.dry_run import DryRun
 
 
 def evaluate(
@@ -150,59 +152,22 @@ def evaluate(
     DATA is a path, or the name of a dataset from `histopick dataset add`. If you run the command
     again, only new checkpoints are scored, and the options that you omit keep their values.
     """
-    from histopick.client.tracking import mirrored
-    from histopick.evaluation.drafting import SuiteOptions
-    from histopick.trackers import trackers_at
-    from histopick.workflows.averages import add_averages
-    from histopick.workflows.dry_run import estimate, together
-    from histopick.workflows.evaluation import evaluate_with
-    from histopick.workflows.placement import Placement
-    from histopick.workflows.preparation import divide, prepare
-    from histopick.workflows.sharding import score_share
-    from histopick_cli.watch import follow
+    given = locals() | suite_flags.parsed(benchmark, held_out, rank_metrics)
+    from histopick.workflows.dry_run import DryRun
 
-    suite = SuiteOptions.among(locals() | suite_flags.parsed(benchmark, held_out, rank_metrics))
-    if watch and (absent := [source for source in checkpoints if not Path(source).is_dir()]):
-        raise InputError(f"--watch follows folders, and {absent[0]} is none.")
-    placement = Placement.among(locals())
-    if (watch and results) or (shard and dry_run):
-        raise InputError("--watch takes no --results, and --dry-run no --shard.")
-    if shard:
-        share = score_share(checkpoints, suite, axis, init, placement, TerminalReporter())
-        print_result(as_json, share, " ".join(share.notes))
-        exit_with(share.problems)
-    with options.connect() as client, placement.applied(client.api) as workers:
-        runs = divide(client, checkpoints, run, suite)
-        if dry_run:
-            every = [
-                prepare(client, own, name, suite, axis, in_place, init)
-                for name, own in runs.items()
-            ]
-            plan = together(
-                {each.name: estimate(each, workers, placement.results) for each in every}
-            )
-            print_result(as_json, plan, _print_estimate)
-            exit_with([problem for each in every for problem in each.scan.problems])
-        if not watch:
-            show(
-                evaluate_with(client, runs, suite, axis, init, placement, average, log_to or []),
-                as_json,
-            )
-        if len(runs) > 1:
-            raise InputError("--watch follows one run. Start it once for each folder.")
-        trackers = trackers_at(log_to or [], client.api.home)
-        prepared = prepare(
-            client, checkpoints, next(iter(runs)), suite, axis, in_place, init, may_be_empty=True
-        )
-        selection = mirrored(
-            client.api, prepared.name, trackers, lambda: follow(client, prepared, checkpoints, idle)
-        )
-        if average and not selection.provisional:
-            add_averages(client, selection, average)
-        show(selection, as_json)
+    arguments: dict[str, Any] = {
+        name: given.get(name) for name in signature(histopick.evaluate).parameters
+    }
+    with reporting_to(TerminalReporter()):
+        result = histopick.evaluate(**arguments)
+    if isinstance(result, DryRun):
+        print_result(as_json, result, _print_dry_run)
+    else:
+        print_result(as_json, result, " ".join(result.notes) if shard else print_selection)
+    exit_with(result.problems)
 
 
-def _print_estimate(plan: "Estimate") -> None:
+def _print_dry_run(plan: "DryRun") -> None:
     if not plan.jobs:
         say("Nothing to compute.")
         return

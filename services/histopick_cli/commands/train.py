@@ -9,8 +9,8 @@ from histopick.errors import HistopickError, InputError
 from histopick.evaluation.config import command_table
 from histopick.schemas.training import ModelName, TrainingInfo, TrainingRequest, TrainSettings
 from histopick_cli import options, suite_flags
-from histopick_cli.selection_view import show
-from histopick_cli.terminal import print_result
+from histopick_cli.selection_view import print_selection
+from histopick_cli.terminal import exit_with, print_result
 
 if TYPE_CHECKING:
     from histopick.client import Client
@@ -76,7 +76,7 @@ def train(
     For several GPUs: torchrun --nproc-per-node N --no-python -- histopick train ...
     """
     from histopick.evaluation.drafting import SuiteOptions
-    from histopick.workflows.sweep import settle, stopped_jobs
+    from histopick.workflows.submission import Submission, stopped_jobs, wait_and_select
 
     flags = {"model": model, "init": init}
     table = command_table(config, "train") | {k: v for k, v in flags.items() if v is not None}
@@ -116,7 +116,10 @@ def train(
                     problems.append(str(error))  # the epochs before it may still serve
             if not is_first:
                 return
-        show(settle(client, client.run(run), problems, retry=stopped), as_json)
+        submission = Submission(client.run(run), stopped, problems=problems)
+        selection = wait_and_select(client.api, submission)
+    print_result(as_json, selection, print_selection)
+    exit_with(selection.problems)
 
 
 def _register(

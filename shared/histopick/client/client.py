@@ -13,7 +13,7 @@ from histopick.encoders import factories
 from histopick.encoders.files import CheckpointFile
 from histopick.environment import Environment
 from histopick.errors import ConflictError, InputError
-from histopick.reporting import Reporter
+from histopick.reporting import new_reporter
 from histopick.schemas.runs import RunCreate, RunSummary
 
 
@@ -34,7 +34,7 @@ class Client:
         self._connect(Environment(**{name: value for name, value in given.items() if value}))
 
     def _connect(self, environment: Environment) -> None:
-        self.api = Api(Connection(environment), environment.home, Reporter())
+        self.api = Api(Connection(environment), environment.home, new_reporter())
         self._spool = Spool(self.api)
         factories.trust_home(environment.home)
 

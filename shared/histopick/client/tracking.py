@@ -2,9 +2,9 @@
 
 import csv
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from io import StringIO
-from typing import TypeVar
 
 from histopick.client.api import Api
 from histopick.schemas.selections import Selection
@@ -12,10 +12,9 @@ from histopick.tables.companions import CORRELATION, PAIRED
 from histopick.trackers.base import PREFIX, Points, Summary, Tracker
 from histopick.wording import grounds, headline
 
-S = TypeVar("S", bound=Selection)
+Finish = Callable[[Selection], list[str]]
 
 EVERY_SECONDS, LAST_WAIT_SECONDS = 5.0, 60.0
-NOT_LOGGED = "Not everything was logged to"
 
 
 class Mirror:
@@ -36,7 +35,7 @@ class Mirror:
         self._thread.join(LAST_WAIT_SECONDS if selection else 1)
         if failure := "it does not answer" if self._thread.is_alive() else self._failure:
             return (
-                f"{NOT_LOGGED} {self._address}: {failure}. The scores are kept, so "
+                f"Not everything was logged to {self._address}: {failure}. The scores are kept, so "
                 "run the same command again to log them."
             )
         return None
@@ -89,13 +88,21 @@ class Mirror:
         return points
 
 
-def mirrored(api: Api, run: str, trackers: Mapping[str, Tracker], work: Callable[[], S]) -> S:
-    """The selection that `work` makes, with a warning for each tracker that lacks something."""
+@contextmanager
+def mirrored(api: Api, run: str, trackers: Mapping[str, Tracker]) -> Iterator[Finish]:
+    """Copy the run's scores while the block runs.
+
+    It yields a function that takes the final selection, and returns a warning for each tracker
+    that lacks something.
+    """
     mirrors = [Mirror(api, run, address, tracker) for address, tracker in trackers.items()]
-    selection = None
-    try:
-        selection = work()
-    finally:
+
+    def finish(selection: Selection | None) -> list[str]:
         warnings = [mirror.end(selection) for mirror in mirrors]
-    selection.warnings += filter(None, warnings)
-    return selection
+        mirrors.clear()
+        return [warning for warning in warnings if warning]
+
+    try:
+        yield finish
+    finally:
+        finish(None)

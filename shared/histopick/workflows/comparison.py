@@ -18,9 +18,9 @@ from histopick.schemas.suites import Suite
 from histopick.selection import comparing
 from histopick.tables.sources import named_sources
 from histopick.trackers import is_an_address
-from histopick.workflows.preparation import Source
+from histopick.workflows.planning import Source
 from histopick.workflows.selection import connected, tables_in
-from histopick.workflows.sweep import settle, stopped_jobs
+from histopick.workflows.submission import Submission, stopped_jobs, wait_and_select
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
@@ -89,7 +89,7 @@ def reference_run(client: Client, source: str, like: int, problems: list[str]) -
     stopped = stopped_jobs(api, (run := client.run(name)).id)
     asked = api.put_suite(run.id, suite).suite
     api.put_checkpoint(run.id, 0, saved.update.model_copy(update={"replace": True, "axis": None}))
-    problems += settle(client, run, retry=stopped, suite=asked).problems
+    problems += wait_and_select(api, Submission(run, stopped, asked)).problems
     return run.id
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,7 +17,7 @@ from histopick.schemas.datasets import Shard
 from histopick.schemas.selections import Axis
 from histopick.schemas.settings import Pool
 from histopick.schemas.suites import HELD_OUT
-from histopick.workflows.preparation import Prepared
+from histopick.workflows.planning import RunPlan
 
 WORKER_START_SECONDS, JOB_SECONDS = 8, 0.5  # importing torch; loading, fitting a head and saving
 
@@ -28,27 +29,39 @@ class PlannedJob(BaseModel):
     forward_passes: int
 
 
-class Estimate(BaseModel):
+class DryRun(BaseModel):
+    """The jobs that `evaluate` would run, and what they would take."""
+
     jobs: list[PlannedJob]
     axis: Axis = "epoch"
     disk_bytes: int
     seconds: float
     workers: int = 1
+    problems: list[str] = []
 
 
-def together(runs: dict[str, Estimate]) -> Estimate:
-    first, *others = every = runs.values()
+def estimate_cost(plans: Iterable[RunPlan], workers: int, results: Path | None) -> DryRun:
+    """List the jobs of all the runs, and add up their time and disk space."""
+    runs = {plan.name: _estimate_run(plan, workers, results) for plan in plans}
+    first, *others = runs.values()
     if not others:
         return first
-    jobs = [
-        j.model_copy(update={"file": f"{n}: {j.file}"}) for n, own in runs.items() for j in own.jobs
-    ]
-    sums = {name: sum(getattr(own, name) for own in every) for name in ("disk_bytes", "seconds")}
-    return first.model_copy(update={"jobs": jobs, **sums})
+    return DryRun(
+        jobs=[
+            job.model_copy(update={"file": f"{name}: {job.file}"})
+            for name, run in runs.items()
+            for job in run.jobs
+        ],
+        axis=first.axis,
+        disk_bytes=sum(run.disk_bytes for run in runs.values()),
+        seconds=sum(run.seconds for run in runs.values()),
+        workers=first.workers,
+        problems=[problem for run in runs.values() for problem in run.problems],
+    )
 
 
-def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) -> Estimate:
-    draft, scan, run = prepared.draft, prepared.scan, prepared.existing
+def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
+    draft, scan, run = plan.draft, plan.scan, plan.existing
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
     pool = settings.pool or (run and run.pool) or _default_pool(api)
     mixed = run.mixed_precision if run else True
@@ -101,7 +114,7 @@ def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) 
     copied = (saved for saved in epochs if not saved.update.in_place)
     disk += sum(saved.size for saved in copied if not api.transfers.has(str(saved.update.weights)))
     if not jobs:
-        return Estimate(jobs=[], disk_bytes=disk, seconds=0)
+        return DryRun(jobs=[], disk_bytes=disk, seconds=0, problems=scan.problems)
 
     from histopick.benchmarks.costs import measure_costs  # these bring torch
     from histopick.encoders.checkpoint import read_checkpoint
@@ -114,7 +127,14 @@ def estimate(prepared: Prepared, workers: int = 1, results: Path | None = None) 
         computing, disk = computing + costs.seconds(work), disk + costs.disk_bytes(work)
     # Workers on the CPU share the cores that were timed.
     seconds += WORKER_START_SECONDS + computing / (min(workers, len(jobs)) if pool == "gpu" else 1)
-    return Estimate(jobs=jobs, axis=scan.axis, disk_bytes=disk, seconds=seconds, workers=workers)
+    return DryRun(
+        jobs=jobs,
+        axis=scan.axis,
+        disk_bytes=disk,
+        seconds=seconds,
+        workers=workers,
+        problems=scan.problems,
+    )
 
 
 def _default_pool(api: Api) -> Pool:

@@ -1,24 +1,26 @@
 """Evaluate the checkpoints of a run or of a folder of runs, and wait for the selection."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
 from histopick.client import Client
-from histopick.client.tracking import NOT_LOGGED, mirrored
+from histopick.client.api import Api
+from histopick.client.tracking import mirrored
 from histopick.errors import InputError
 from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
 from histopick.files import as_path, as_paths
-from histopick.reporting import Reporter
 from histopick.schemas.selections import Axis, SelectionRequest
 from histopick.trackers import trackers_at
 from histopick.views import Selection
 from histopick.workflows.averages import add_averages
-from histopick.workflows.placement import Placement
-from histopick.workflows.preparation import Source, divide, prepare
+from histopick.workflows.dry_run import DryRun, estimate_cost
+from histopick.workflows.execution import ExecutionOptions
+from histopick.workflows.planning import RunPlan, Source, plan_run
+from histopick.workflows.run_folders import group_into_runs
 from histopick.workflows.selection import connected
-from histopick.workflows.sharding import score_share
-from histopick.workflows.sweep import sweep
+from histopick.workflows.sharding import score_share, shard_client
+from histopick.workflows.submission import submit, wait_and_select
+from histopick.workflows.watching import require_one_run_of_folders, submit_as_written
 
 
 def evaluate(
@@ -47,8 +49,11 @@ def evaluate(
     shard: str | tuple[int, int] | None = None,
     average: int | None = None,
     log_to: str | Iterable[str] | None = None,
+    watch: bool = False,
+    idle: float | None = None,
+    dry_run: bool = False,
     client: Client | None = None,
-) -> Selection:
+) -> Selection | DryRun:
     """Evaluate every checkpoint, and say which to use. Only what is new is computed.
 
         >>> selection = histopick.evaluate("checkpoints", run="luad", benchmarks={"crc": "tiles"})
@@ -83,61 +88,59 @@ def evaluate(
         average: Also score the mean of the last so many checkpoints, and of those around the
             recommended one.
         log_to: `tensorboard:DIR`, `mlflow:RUN_ID` or `wandb:ENTITY/PROJECT/RUN_ID`.
+        watch: Keep running, and score new checkpoints as a trainer writes them.
+        idle: End `watch` after so many seconds without a new checkpoint.
+        dry_run: Compute nothing. Return the `jobs`, and estimates in `seconds` and `disk_bytes`.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
 
     Returns:
         The selection. A file or job that failed stops only itself, and is in its `problems`.
     """
-    options, placement = SuiteOptions.among(locals()), Placement.among(locals())
-    if average is not None and not (type(average) is int and average >= 2):
-        raise InputError(f"An average is of 2 checkpoints or more, and not of {average!r}.")
-    init = None if init is None else as_path(init, "The start")
-    addresses = [] if log_to is None else as_paths(log_to, "A tracker")
-    if placement.shard:  # the gathering averages and logs
-        reporter = client.api.reporter if isinstance(client, Client) else Reporter()
-        return score_share(checkpoints, options, axis, init, placement, reporter)
-    with connected(client) as client, placement.applied(client.api):
-        runs = divide(client, checkpoints, run, options)
-        return evaluate_with(client, runs, options, axis, init, placement, average, addresses)
+    suite, execution = SuiteOptions.among(locals()), ExecutionOptions.among(locals())
+    sources = as_paths(checkpoints, "A checkpoint")
+    run = None if run is None else as_path(run, "The run")
+    connection = shard_client(client) if execution.shard else connected(client)
+    with connection as client, execution.applied(client.api) as workers:
+        runs = group_into_runs(client.api, sources, run, suite.reading_options(None))
+        if watch:
+            require_one_run_of_folders(runs)
+        plans = (plan_run(client.api, name, own, suite, execution) for name, own in runs.items())
+        if dry_run:
+            return estimate_cost(plans, workers, execution.results)
+        if execution.shard:  # the command that gathers the shards averages and logs
+            return score_share(client, plans, execution)
+        selection = _evaluate_runs(client, plans, execution, several=len(runs) > 1)
+        if average and not (watch and selection.provisional):
+            add_averages(client, selection, average)
+        return selection
 
 
-def evaluate_with(
-    client: Client,
-    runs: dict[str, list[str]],
-    options: SuiteOptions,
-    axis: Axis | None,
-    init: str | None,
-    placement: Placement,
-    average: int | None,
-    addresses: list[str],
+def _evaluate_runs(
+    client: Client, plans: Iterable[RunPlan], execution: ExecutionOptions, *, several: bool
 ) -> Selection:
-    made, problems = [], []
-    for name, sources in runs.items():
-        trackers = trackers_at(addresses, client.api.home, name if len(runs) > 1 else None)
-        prepared = prepare(client, sources, name, options, axis, placement.in_place, init)
+    """Submit each run and wait for it. Of several runs, one that fails stops only itself."""
+    api, selections, problems, unlogged = client.api, [], [], []
+    for plan in plans:
+        trackers = trackers_at(execution.log_to, api.home, plan.name if several else None)
+        submit_run = submit_as_written if execution.watch else submit
         try:
-            made.append(
-                mirrored(client.api, name, trackers, partial(sweep, client, prepared, placement))
-            )
+            with mirrored(api, plan.name, trackers) as finish_logging:
+                selections.append(wait_and_select(api, submit_run(client, plan, execution)))
+                unlogged += finish_logging(selections[-1])
         except InputError as error:
-            if len(runs) == 1:
+            if not several:
                 raise
-            problems.append(f"Run {name}: {error}")
-    if not made:
+            problems.append(f"Run {plan.name}: {error}")
+    if not selections:
         raise InputError(problems[0])
-    selection = made[0] if len(made) == 1 else _best_of(client, made)
+    selection = selections[0] if len(selections) == 1 else _best_of(api, selections)
     selection.problems += problems
-    if average:
-        add_averages(client, selection, average)
+    selection.warnings += unlogged
     return selection
 
 
-def _best_of(client: Client, made: list[Selection]) -> Selection:
-    first, *others = (client.api.run(str(own.run)).id for own in made)
-    best = Selection.of(
-        client.api.select(SelectionRequest(run=first, others=others, allow_empty=True))
-    )
-    best.problems = [f"Run {own.run}: {problem}" for own in made for problem in own.problems]
-    unlogged = (w for own in made for w in own.warnings if w.startswith(NOT_LOGGED))
-    best.warnings += unlogged
+def _best_of(api: Api, selections: list[Selection]) -> Selection:
+    first, *others = (api.run(str(own.run)).id for own in selections)
+    best = Selection.of(api.select(SelectionRequest(run=first, others=others, allow_empty=True)))
+    best.problems = [f"Run {own.run}: {problem}" for own in selections for problem in own.problems]
     return best

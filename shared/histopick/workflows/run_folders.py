@@ -11,6 +11,7 @@ from histopick.client.api import Api
 from histopick.client.axes import Position
 from histopick.client.scan import default_run_name
 from histopick.client.weights import prepare_weights, stored_position
+from histopick.encoders import factories
 from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
@@ -18,10 +19,14 @@ from histopick.schemas.readings import READER_VERSION, ReadOptions
 from histopick.text import truncated_list
 
 
-def runs_in(
+def group_into_runs(
     api: Api, sources: list[str], run: str | None, options: ReadOptions
 ) -> dict[str, list[str]]:
-    """The sources of each run, by name. It is one run unless its folders hold rival checkpoints."""
+    """Return the sources of each run, by its name.
+
+    They are all one run, unless their folders hold different weights for the same epoch.
+    """
+    factories.allow(options.model)
     if not sources:
         raise InputError("Give at least one checkpoint.")
     name = default_run_name(sources[0]) if run is None else run
@@ -30,10 +35,10 @@ def runs_in(
         return {name: sources}
     files: dict[Path, list[Path]] = {}
     for folder in folders:
-        with suppress(InputError):  # it is still empty, or `prepare` will tell of it
+        with suppress(InputError):  # it is still empty, or `plan_run` will tell of it
             files[folder] = [file.path for file in find_checkpoints([folder])]
     files = _by_subfolder(*files.popitem()) if len(files) == 1 else files
-    if len(found := _divided(api, files, options)) < 2:
+    if len(found := _run_folders(api, files, options)) < 2:
         if len(files) > 1 and not all(_is_one_checkpoint(api, *each) for each in files.items()):
             api.reporter.note(
                 f"The checkpoints in {truncated_list(folder.name for folder in files)} are taken "
@@ -55,7 +60,7 @@ def runs_in(
 
 
 def _is_one_checkpoint(api: Api, folder: Path, files: list[Path]) -> bool:
-    """As `checkpoint-500/` is, whose name has its epoch or step. `lr-1e-3/` is a run's."""
+    """Tell a folder like `checkpoint-500/`, named for its step, from a run's, like `lr-1e-3/`."""
     if len(files) > 1:
         return False
     file = CheckpointFile(files[0], f"{folder.name}/{files[0].name}")
@@ -67,16 +72,16 @@ def _is_one_checkpoint(api: Api, folder: Path, files: list[Path]) -> bool:
     return True
 
 
-def _divided(api: Api, files: dict[Path, list[Path]], options: ReadOptions) -> list[Path]:
-    """The folders that are runs, or none."""
-    parts = {f: _divided(api, _by_subfolder(f, own), options) for f, own in files.items()}
+def _run_folders(api: Api, files: dict[Path, list[Path]], options: ReadOptions) -> list[Path]:
+    """Return the folders that are runs, or none if all are of one run."""
+    parts = {f: _run_folders(api, _by_subfolder(f, own), options) for f, own in files.items()}
     if not (any(parts.values()) or _are_rivals(api, files, options)):
         return []
     return [run for folder, own in parts.items() for run in own or [folder]]
 
 
 def _by_subfolder(folder: Path, files: list[Path]) -> dict[Path, list[Path]]:
-    """Empty if it has checkpoints of its own."""
+    """Group a folder's files by subfolder, unless it has checkpoints of its own."""
     below = defaultdict(list)
     for file in files:
         below[folder / file.relative_to(folder).parts[0]].append(file)

@@ -1,36 +1,57 @@
-"""Where a sweep reads its weights, computes and leaves its results. None of it changes a score."""
+"""The options that say how `evaluate` does its work. None of them changes a score."""
 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import StrictBool, field_validator
+from pydantic import Field, StrictBool, field_validator
 
 from histopick.client.api import Api
 from histopick.devices import usable_devices
 from histopick.errors import InputError, from_os_error
 from histopick.evaluation.drafting import absolute
 from histopick.evaluation.result_files import ResultFiles
+from histopick.files import as_path, as_paths
 from histopick.memo import Memo
 from histopick.schemas.common import Request
+from histopick.schemas.selections import Axis
 from histopick.schemas.settings import Pool
 
+LOCAL_ONLY = ("in_place", "devices", "results", "shard")
 
-class Placement(Request):
+
+class ExecutionOptions(Request):
+    """The options of `evaluate` that are no part of the suite. Its docstring describes them."""
+
+    init: str | None = None
+    axis: Axis | None = None
     in_place: StrictBool | None = None  # None: as the run's checkpoints are
     devices: str | int | list[str | int] | None = None
     results: Path | None = None
     shard: tuple[int, int] | None = None
+    average: int | None = None
+    log_to: list[str] = []
+    watch: StrictBool = False
+    idle: Annotated[float, Field(ge=0)] | None = None
+    dry_run: StrictBool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From the arguments of a function that has one for each field."""
-        placement = cls.checked({name: arguments[name] for name in cls.model_fields})
-        if placement.shard and not placement.results:
+        """Pick these options from the arguments of `evaluate`, and check them."""
+        given = {name: arguments[name] for name in cls.model_fields}
+        init, log_to, average = given["init"], given["log_to"], given["average"]
+        if average is not None and not (type(average) is int and average >= 2):
+            raise InputError(f"An average is of 2 checkpoints or more, and not of {average!r}.")
+        given["init"] = None if init is None else as_path(init, "The start")
+        given["log_to"] = [] if log_to is None else as_paths(log_to, "A tracker")
+        options = cls.checked(given)
+        if options.shard and not options.results:
             raise InputError("A shard needs --results DIR, a folder that every node can reach.")
-        return placement
+        if (options.watch and options.results) or (options.shard and options.dry_run):
+            raise InputError("--watch takes no --results, and --dry-run no --shard.")
+        return options
 
     @field_validator("results")
     @classmethod
@@ -52,8 +73,9 @@ class Placement(Request):
 
     @contextmanager
     def applied(self, api: Api) -> Iterator[int]:
-        """Gives the number of workers."""
-        given = [name for name, value in self if value is not None and value is not False]
+        """Start a worker on each of the devices, and yield how many there are."""
+        values = {name: getattr(self, name) for name in LOCAL_ONLY}
+        given = [name for name, value in values.items() if value is not None and value is not False]
         if given and not api.http.embedded:
             raise InputError(
                 f"--{given[0].replace('_', '-')} is for a home on this machine, and HISTOPICK_URL "

@@ -1,65 +1,47 @@
 """Find and check what `evaluate` was given, before anything is packed or registered."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from histopick.client import Client
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan
 from histopick.client.suites import SuiteDraft, draft_suite
-from histopick.encoders import factories
 from histopick.encoders.discovery import find_checkpoints, find_one_checkpoint
 from histopick.encoders.files import is_features
 from histopick.errors import InputError, NotFoundError
+from histopick.evaluation import planning
 from histopick.evaluation.drafting import SuiteOptions
-from histopick.evaluation.planning import plan, require_no_pixels
-from histopick.files import as_path, as_paths
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import Axis, TableOptions
-from histopick.workflows.run_folders import runs_in
+from histopick.workflows.execution import ExecutionOptions
 
 Source = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Prepared:
+class RunPlan:
+    """The checkpoints of one run, and the suite that they are to be scored on."""
+
     name: str
+    sources: list[str]
     existing: RunInfo | None
     draft: SuiteDraft
     scan: CheckpointScan
     changes: list[str]  # warnings of data that has changed since it was packed
 
 
-def divide(
-    client: Client, checkpoints: Source | Iterable[Source], run: str | None, options: SuiteOptions
-) -> dict[str, list[str]]:
-    """The sources of each run, by its name."""
-    run = run if run is None else as_path(run, "The run")
-    factories.allow((how := options.reading_options(None)).model)
-    return runs_in(client.api, as_paths(checkpoints, "A checkpoint"), run, how)
-
-
-def prepare(
-    client: Client,
-    sources: list[str],
-    name: str,
-    options: SuiteOptions,
-    axis: Axis | None = None,
-    in_place: bool | None = None,
-    init: str | None = None,
-    *,
-    may_be_empty: bool = False,
-) -> Prepared:
-    api, axis = client.api, TableOptions.checked({"axis": axis}).axis
+def plan_run(
+    api: Api, name: str, sources: list[str], options: SuiteOptions, execution: ExecutionOptions
+) -> RunPlan:
+    """Find a run's files and data, and refuse what could not give an answer."""
     found = api.own_run(name)
     existing = api.run_info(found.id) if found else None
     current = existing.suite if existing else None
     how = options.reading_options(current)
-    files = [] if may_be_empty else find_checkpoints(sources, resolver(api), how)
-    init = init or (_earlier_start(api, existing) if existing else None)
+    is_watched = execution.watch and not execution.dry_run  # its files come later, one by one
+    files = [] if is_watched else find_checkpoints(sources, resolver(api), how)
+    init = execution.init or (_earlier_start(api, existing) if existing else None)
     start = None if init is None else find_one_checkpoint(init, resolver(api), how)
     if start:
         files = [start, *(file for file in files if not file.path.samefile(start.path))]
@@ -67,18 +49,21 @@ def prepare(
     options = options.for_features(current, api.reporter) if has_features else options
     draft = draft_suite(api, current, options)
     if has_features:
-        require_no_pixels(plan(draft.suite, draft.manifests(), "float32"))
+        planning.require_no_pixels(planning.plan(draft.suite, draft.manifests(), "float32"))
     _require_a_benchmark(draft, lenient=(len(files) == 1 and not start) or existing is not None)
     for description in draft.descriptions():
         api.reporter.note_once(description)
     for warning in (changes := draft.changes()):
         api.reporter.note_once(warning)
+    in_place = True if execution.shard else execution.in_place  # a shard's home is deleted
     if in_place is None and existing:
         in_place = any(checkpoint.in_place for checkpoint in api.checkpoints(existing.id))
-    scan = CheckpointScan(api, files, draft.suite, existing, axis, bool(in_place), start=start)
+    scan = CheckpointScan(
+        api, files, draft.suite, existing, execution.axis, bool(in_place), start=start
+    )
     scan.require_a_fitting_start()
     draft.suite.detected = scan.detected()  # before any job begins with a wrong guess
-    return Prepared(name, existing, draft, scan, changes)
+    return RunPlan(name, sources, existing, draft, scan, changes)
 
 
 def _earlier_start(api: Api, run: RunInfo) -> str | None:
@@ -92,13 +77,19 @@ def _earlier_start(api: Api, run: RunInfo) -> str | None:
 
 
 def _require_a_benchmark(draft: SuiteDraft, *, lenient: bool) -> None:
-    """One model needs no choosing, and an existing run may have reported scores."""
+    """Refuse a suite that could pick nothing.
+
+    Be `lenient` with one model, which needs no choosing, and with an existing run, which may have
+    reported scores.
+    """
     suite = draft.suite
     if not suite.benchmarks and not (lenient and (suite.tiles or suite.held_out)):
         raise InputError(
             "Nothing could be picked: there is no benchmark (give --benchmark NAME=DATA)."
         )
-    planned = plan(suite, draft.manifests(), "float32") if suite.mpp and not lenient else None
+    planned = (
+        planning.plan(suite, draft.manifests(), "float32") if suite.mpp and not lenient else None
+    )
     if planned and not any(each.votes and each.scoring.role != "rank" for each in planned):
         raise InputError(
             f"Nothing could be picked: there is no benchmark at {suite.mpp[0]:g} µm/px "

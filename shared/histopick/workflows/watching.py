@@ -1,21 +1,60 @@
 """Follow the folders that someone else's trainer writes to."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from histopick.client import Client
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch
 from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import shards_of
-from histopick.errors import InputError
+from histopick.errors import InputError, UnavailableError
 from histopick.files import state_of
-from histopick.schemas.runs import CheckpointInfo, Rewind
+from histopick.schemas.runs import CheckpointInfo, Rewind, RunInfo
 from histopick.schemas.selections import Axis
 from histopick.schemas.suites import Suite
+from histopick.text import counted
+from histopick.workflows.execution import ExecutionOptions
+from histopick.workflows.planning import RunPlan
+from histopick.workflows.submission import Submission, set_suite, stopped_jobs
 
 State = tuple[int, str]  # of a file: when it was last written, and its fingerprint
+
+POLL_SECONDS = 3.0
+
+
+def require_one_run_of_folders(runs: dict[str, list[str]]) -> None:
+    sources, *others = runs.values()
+    if others:
+        raise InputError("--watch follows one run. Start it once for each folder.")
+    for source in sources:
+        if not Path(source).expanduser().is_dir():
+            raise InputError(f"--watch follows folders, and {source} is none.")
+
+
+def submit_as_written(client: Client, plan: RunPlan, execution: ExecutionOptions) -> Submission:
+    """Submit checkpoints as they appear, until Ctrl-C or until none has for `idle` seconds."""
+    if plan.draft.suite.budget:
+        raise InputError(
+            "A budget would be spent on the first epochs. With --watch, use --budget 0."
+        )
+    api, scan = client.api, plan.scan
+    suite, run = plan.draft.register(), client.run(plan.name)
+    submission = Submission(run, stopped_jobs(api, run.id), warnings=plan.changes)
+    submission.suite = set_suite(api, run, suite, plan, execution).suite
+    watcher = Watcher(api, run.id, plan.sources, scan.asked_axis, scan.in_place, scan.start)
+    try:
+        api.reporter.status(
+            f"Watching {', '.join(plan.sources)}. Ctrl-C ends it, and prints the picks."
+        )
+        watcher.poll_until_idle(execution.idle)
+    except KeyboardInterrupt:
+        submission.is_interrupted = True
+    submission.problems = list(watcher.problems.values())
+    return submission
 
 
 @dataclass
@@ -30,6 +69,24 @@ class Watcher:
     _seen: dict[Path, State] = field(default_factory=dict)
     _read: dict[Path, State] = field(default_factory=dict)
     _recorded: set[Path] = field(default_factory=set)  # by this watcher, and so of this run
+
+    def poll_until_idle(self, idle: float | None) -> None:
+        changed_at, said, pool = time.monotonic(), "", None
+        while True:
+            try:
+                if self.poll():
+                    changed_at = time.monotonic()
+                elif idle is not None and time.monotonic() - changed_at > idle:
+                    return
+                info = self.api.run_info(self.run)
+                status, pool = _status(info), info.pool
+            except UnavailableError as error:
+                status = str(error)
+            if status != said:
+                self.api.reporter.status(status)
+                said = status
+            self.api.check_workers(pool)
+            time.sleep(POLL_SECONDS)
 
     def poll(self) -> bool:
         """Record the files that are as they were at the last poll. Gives whether any was new."""
@@ -104,3 +161,11 @@ class Watcher:
 def _state_of(path: Path) -> State:
     parts = [path, *shards_of(path)]
     return max(part.stat().st_mtime_ns for part in parts), state_of(parts)
+
+
+def _status(run: RunInfo) -> str:
+    facts = [counted(run.checkpoints, "checkpoint"), f"{counted(run.jobs_left, 'job')} left"]
+    aliases = [("recommended", run.recommended), *sorted(run.picks.items())]
+    facts += [f"{name} is {run.axis} {epoch}" for name, epoch in aliases if epoch is not None]
+    stop = f" You can stop training: {run.advice.reason}." if run.advice and run.advice.stop else ""
+    return f"{', '.join(facts)}.{stop}"

@@ -1,0 +1,134 @@
+"""Submit a run's checkpoints for scoring, and wait for its selection."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from histopick.client import Client, Run
+from histopick.client.api import Api
+from histopick.client.rescoring import why_scored_again
+from histopick.client.scan import SavedEpoch
+from histopick.encoders.files import CheckpointFile, is_features
+from histopick.errors import ConflictError, InputError
+from histopick.schemas.jobs import JobInfo
+from histopick.schemas.runs import RunInfo
+from histopick.schemas.selections import Axis, SelectionRequest
+from histopick.schemas.suites import Suite
+from histopick.text import truncated_list
+from histopick.views import Selection
+from histopick.workflows.execution import ExecutionOptions
+from histopick.workflows.gathering import Gathering
+from histopick.workflows.planning import RunPlan
+
+MAX_PROBLEMS = 3  # where every file fails, they mostly do so alike
+
+
+class NoEpochError(InputError):
+    pass
+
+
+@dataclass
+class Submission:
+    """A run whose jobs are queued."""
+
+    run: Run
+    retry: list[JobInfo]  # had stopped before the command began; one cancelled since stays so
+    suite: Suite | None = None  # that the command set, and that its answer must be about
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    is_interrupted: bool = False  # the user wants the answer so far
+
+
+def submit(client: Client, plan: RunPlan, execution: ExecutionOptions) -> Submission:
+    """Pack the data and record each checkpoint, for which the registry queues what is missing."""
+    api, scan, existing = client.api, plan.scan, plan.existing
+    stopped = stopped_jobs(api, existing.id) if existing else []
+    suite = plan.draft.register()
+    _require_features_for_each(api, scan.files, suite)
+    # Then pruned epochs lack no score, and are read again only if a copy is asked for.
+    if existing and suite == existing.suite and execution.in_place is not False:
+        scan.pruned = {c.weights for c in api.checkpoints(existing.id) if c.pruned}
+    rest = scan.epochs()
+    if (first := list(islice(rest, 1))) or scan.pruned:  # so that a typo makes no run
+        scan.take_axis()
+        run = client.run(plan.name)
+        info = set_suite(api, run, suite, plan, execution)
+        epochs: Iterable[SavedEpoch] = chain(first, rest)
+        if execution.results:
+            epochs = Gathering(api, execution.results, info).before_each(epochs)
+        if scan.record(run.id, epochs) or scan.pruned:
+            return Submission(run, stopped, info.suite, scan.problems, plan.changes)
+    if scan.problems:
+        raise InputError("\n".join(scan.problems[:MAX_PROBLEMS]))
+    raise NoEpochError("No file has an epoch.")
+
+
+def set_suite(
+    api: Api, run: Run, suite: Suite, plan: RunPlan, execution: ExecutionOptions
+) -> RunInfo:
+    """Give the run its suite, and tell the user what to know before hours are spent on it."""
+    info = api.put_suite(run.id, suite)
+    for warning in [*info.warnings, *why_scored_again(plan.existing, info)]:
+        api.reporter.note_once(warning)
+    if execution.names_gpus and info.pool == "cpu":
+        api.reporter.note(
+            f"Run {info.name} is scored on the CPU, so the GPUs stay idle. To score all of it "
+            'anew on them, set pool = "gpu" in a --config file.'
+        )
+    return info
+
+
+def wait_and_select(api: Api, submission: Submission) -> Selection:
+    """Wait for the run's scores, and return its selection."""
+    run, suite = submission.run, submission.suite
+    problems = list(submission.problems)
+    if not submission.is_interrupted:
+        again = {job.id for job in submission.retry}
+        for job in stopped_jobs(api, run.id) if again else ():
+            if job.id in again:
+                api.retry(job.id)
+        run.wait()
+    selection = Selection.of(api.select(SelectionRequest(run=run.id, allow_empty=True)))
+    if suite and not suite.asks_the_same_as(api.run_info(run.id).suite):
+        raise ConflictError(
+            f"Another command changed the settings of run {run.name} meanwhile, so its scores are "
+            "not those that you asked for. Give each its own --run; no score is computed twice."
+        )
+    if not submission.is_interrupted:
+        problems += _failures(stopped_jobs(api, run.id), selection.axis)
+    selection.problems = problems
+    selection.warnings += submission.warnings
+    return selection
+
+
+def _failures(jobs: list[JobInfo], axis: Axis) -> list[str]:
+    """Describe the jobs that stopped, with one line for each cause."""
+    by_error = defaultdict(list)
+    for job in jobs:
+        by_error[job.error or "cancelled."].append(job)
+    return [
+        f"Job {truncated_list(job.id for job in alike)} ({axis} "
+        f"{truncated_list(dict.fromkeys(job.epoch for job in alike))}): {error}"
+        for error, alike in by_error.items()
+    ]
+
+
+def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Suite) -> None:
+    """Refuse a file of features that would serve two datasets; a job sees one, and cannot tell."""
+    first = next((file.path for file in files if is_features(file.path.name)), None)
+    if first and len(names := suite.dataset_names()) > 1:
+        from histopick.encoders import features  # brings torch
+
+        try:
+            features.read_features(first)[0].require_apart(
+                (api.index(dataset).paths, features.Source.of(dataset.name, dataset.manifest))
+                for dataset in map(api.dataset, names)
+            )
+        except InputError as error:
+            raise InputError(f"{first}: {error}") from None
+
+
+def stopped_jobs(api: Api, run: int) -> list[JobInfo]:
+    jobs = api.jobs(run, "failed") + api.jobs(run, "cancelled")
+    return [job for job in jobs if job.kind != "train"]
