@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints test lint format bench gpu-check soak study
+.PHONY: install servers demo run stack up constraints test test-fast lint format bench gpu-check soak study
 
 install: $(INSTALLED)
 
@@ -59,6 +59,10 @@ run: $(INSTALLED)
 test: $(INSTALLED) servers .venv/api/.installed
 	$(WITH_SERVERS) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
 		--no-loadscope-reorder
+
+# These need no server, browser or worker.
+test-fast: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/unit
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import histopick
-from histopick.devices import Device
+from histopick._utils.devices import Device
 from perf.sweep import new_checkpoint
 from perf.timing import seconds
 from tools.fixtures.miniatures import write_class_folders

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy import func, insert, select, text
 
-from histopick_store import ledger, tokens
+from histopick_store import job_queue, tokens
 from histopick_store.models import Job
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
@@ -46,7 +46,7 @@ class Cluster:
         for _ in range(JOBS_EACH):
             started = time.perf_counter()
             with store.transaction() as db:
-                claim = ledger.claim(db, self.settings, ["gpu"])
+                claim = job_queue.claim(db, self.settings, ["gpu"])
             times.append(time.perf_counter() - started)
             self.claimed.append(claim.job_id)
             time.sleep(random.uniform(0, 2 * job_seconds))

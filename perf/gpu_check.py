@@ -25,15 +25,15 @@ import torch
 import torch.nn.functional as F
 
 import histopick
-from histopick import synthetic
-from histopick.benchmarks.neighbours import knn_labels
-from histopick.benchmarks.slide import slide_probe
-from histopick.dino.learner import Learner
+from histopick.datasets import synthetic
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.placement import CPU, best_device
+from histopick.methods.neighbours import knn_labels
+from histopick.methods.slide import slide_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SlideSettings
 from histopick.schemas.training import TrainSettings
+from histopick.training.learner import Learner
 from perf.timing import seconds
 from tools.fixtures.miniatures import TINY_MISO, TINY_TRAINING, write_class_folders, write_toml
 

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
 
-from histopick.benchmarks.logistic import path
-from histopick.benchmarks.slide import BagsOnDisk, slide_probe
+from histopick.methods.logistic import path
+from histopick.methods.slide import BagsOnDisk, slide_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LogisticSettings, SlideSettings
 from perf.footprint import peak_megabytes

@@ -15,7 +15,7 @@ import openpyxl
 import torch
 from PIL import Image
 
-from histopick.environment import limits
+from histopick._utils.environment import limits
 from tools.fixtures.miniatures import timm_vit, write_tile
 from tools.folders import scratch_home
 from tools.servers import free_port

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.benchmarks.nuclei import planning
-from histopick.benchmarks.nuclei.paper import PaperSegmenter
-from histopick.benchmarks.nuclei.samples import Samples
-from histopick.benchmarks.nuclei.targets import offset_targets
+from histopick.methods.nuclei import planning
+from histopick.methods.nuclei.paper import PaperSegmenter
+from histopick.methods.nuclei.samples import Samples
+from histopick.methods.nuclei.targets import offset_targets
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
 from perf.footprint import peak_megabytes

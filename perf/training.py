@@ -11,15 +11,15 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from histopick import synthetic
+from histopick._utils.memo import Memo
+from histopick._utils.reporting import Reporter
+from histopick.datasets import synthetic
 from histopick.datasets.augment import multi_crop
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
-from histopick.dino.batches import Draws, batches
-from histopick.dino.learner import Learner
-from histopick.memo import Memo
-from histopick.reporting import Reporter
 from histopick.schemas.training import CropSettings, TrainSettings
+from histopick.training.batches import Draws, batches
+from histopick.training.learner import Learner
 from perf.footprint import peak_megabytes
 from perf.timing import ratios
 from tools.fixtures.miniatures import tissue_on_glass, write_slide

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from histopick.environment import limits
+from histopick._utils.environment import limits
 from tests import forking
 from tools.browser import chromium
 from tools.servers import missing_programs, running_servers
@@ -24,7 +24,7 @@ REAL_DATA = Path(os.environ.get("HISTOPICK_TEST_DATA", Path(__file__).parents[2]
 
 def pytest_collection_modifyitems(items):
     """The quick files go last, so that no test process is left waiting for a slow one."""
-    items.sort(key=lambda item: item.path.parent.name in ("library", "promises"))
+    items.sort(key=lambda item: item.path.parent.name in ("stored_data", "torch", "unit"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,7 @@ import threading
 MODULES = ("histopick_cli", "histopick_worker.child")
 PRELOADED = (
     *("histopick_worker.evaluate", "histopick_worker.train", "histopick_worker.pooled"),
-    *("histopick_cli.embedded", "histopick.workflows.evaluation", "histopick.benchmarks.linear"),
+    *("histopick_cli.embedded", "histopick.workflows.evaluation", "histopick.methods.linear"),
     "histopick_store.blobs.s3",
 )
 READ_AT_THE_START = ("PYTHONPATH", "LD_PRELOAD", "OMP_NUM_THREADS")
@@ -104,7 +104,7 @@ def _become(request, streams):
     sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, closefd=False) for fd in (1, 2))
     sys.argv, tempfile.tempdir = words, None
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.modules["histopick.environment"].limits.cache_clear()
+    sys.modules["histopick._utils.environment"].limits.cache_clear()
     return runpy.run_module(words[0], run_name="__main__")
 
 

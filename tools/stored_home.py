@@ -14,17 +14,17 @@ import torch
 import histopick
 from histopick.client import Client
 from histopick.client.datasets import training_tiles
-from histopick.dino.learner import Learner
 from histopick.encoders.architecture import PRESETS
 from histopick.schemas.suites import Suite
 from histopick.schemas.training import TrainingRequest
+from histopick.training.learner import Learner
 from histopick.workflows.continuing import continuing
 from histopick_cli.direct_training import begin_with, train_here
 from tools.fixtures.miniatures import TINY_TRAINING, save_image
 from tools.fixtures.models import miniature, save_with_config
 from tools.folders import scratch_home
 
-FOLDER = Path(__file__).parents[1] / "tests/promises"
+FOLDER = Path(__file__).parents[1] / "tests/stored_data"
 # Narrower than any real model, to keep the repository small.
 narrow_model = mock.patch.dict(PRESETS, {"vit_tiny": (8, 1, 1)})
 COLOURS = {"red": (200, 40, 40), "blue": (40, 40, 200)}

@@ -9,8 +9,8 @@ import sys
 
 import numpy as np
 
-from histopick.benchmarks.slide import slide_probe
 from histopick.evaluation.config import resolve
+from histopick.methods.slide import slide_probe
 from histopick.schemas.datasets import Index
 from tools.folders import scratch_home
 from tools.targets import report

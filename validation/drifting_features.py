@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from sklearn.decomposition import PCA
 
-from histopick.benchmarks.linear import linear_probe, predict
 from histopick.datasets.splits import Partition
+from histopick.methods.linear import linear_probe, predict
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import DEFAULT_REPEATS, LinearSettings
 from histopick.scores.classification import weighted_f1

@@ -7,8 +7,8 @@ import sys
 
 import histopick
 from histopick.client.datasets import training_tiles
-from histopick.dino.learner import Learner
 from histopick.schemas.training import TrainingRequest, TrainSettings
+from histopick.training.learner import Learner
 from histopick_cli.commands.demo import TRAINING
 from histopick_cli.direct_training import train_here
 from tools.folders import scratch_home

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.benchmarks.nuclei import instances, planning
-from histopick.benchmarks.nuclei.paper import PaperSegmenter
-from histopick.benchmarks.nuclei.samples import Samples
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.discovery import find_one_checkpoint
+from histopick.methods.nuclei import instances, planning
+from histopick.methods.nuclei.paper import PaperSegmenter
+from histopick.methods.nuclei.samples import Samples
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
 from perf.timing import seconds

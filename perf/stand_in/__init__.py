@@ -1,7 +1,7 @@
 """A device that takes 1 ms a tile and no CPU, behind the worker of a GPU.
 
 As with CUDA, a batch is queued at once, and the caller waits only when it fetches the features.
-All else is real: reading weights and tiles, LiDAR's views, the staging copy, heads and the ledger.
+All else is real: reading weights and tiles, LiDAR's views, the staging copy, heads and the queue.
 """
 
 import os

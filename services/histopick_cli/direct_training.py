@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from histopick._utils.reporting import Progress, Reporter
 from histopick.client.api import Api
-from histopick.dino.training import save_start, train
-from histopick.reporting import Progress, Reporter
 from histopick.schemas.datasets import DatasetInfo
 from histopick.schemas.selections import Advice
 from histopick.schemas.training import TrainingInfo, TrainingUpdate
+from histopick.training.loop import save_start, train
 from histopick.workflows.continuing import Start
 from histopick_store.blobs.cache import Cache
 from histopick_store.settings import StoreSettings

@@ -12,17 +12,17 @@ from pathlib import Path
 
 import uvicorn
 
-from histopick.devices import Device
+from histopick._utils.devices import Device
+from histopick._utils.files import Chunks, is_read_only, scratch_folder
 from histopick.errors import InputError, UnavailableError
 from histopick.evaluation.result_files import StoredResult
-from histopick.files import Chunks, is_read_only, scratch_folder
 from histopick.schemas.settings import Pool
 from histopick_cli.server import create_app
 from histopick_registry.upkeep import reconcile_due
 from histopick_store.access import Caller
 from histopick_store.database import copy_database
-from histopick_store.keeping import add_result, has_result, put_artifacts
 from histopick_store.pools import default_pool
+from histopick_store.result_store import add_result, has_result, put_artifacts
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_store.tokens import local_caller, matches

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from histopick.reporting import reporting_to
+from histopick._utils.reporting import reporting_to
 from histopick.schemas.selections import Axis
 from histopick.schemas.teams import Visibility
 from histopick_cli.terminal import TerminalReporter

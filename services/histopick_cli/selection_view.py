@@ -3,11 +3,11 @@
 import shlex
 from collections import defaultdict
 
-from histopick.reporting import is_among
+from histopick._utils.reporting import is_among
+from histopick._utils.text import counted, truncated_list
 from histopick.schemas.selections import Pick, PickName, Recommendation, Selection
 from histopick.schemas.suites import HELD_OUT
-from histopick.text import counted, truncated_list
-from histopick.wording import (
+from histopick.selection.wording import (
     grounds,
     headline,
     number,

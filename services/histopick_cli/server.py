@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 import histopick_registry
 import histopick_selection
 from histopick.errors import InputError, UnavailableError
-from histopick.pages import render
+from histopick.render.pages import render
 from histopick_registry.upkeep import keep_up
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store

@@ -17,9 +17,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from histopick._utils.reporting import Progress, Reporter
 from histopick.errors import InputError
-from histopick.reporting import Progress, Reporter
-from histopick.wording import duration
+from histopick.selection.wording import duration
 
 T = TypeVar("T")
 

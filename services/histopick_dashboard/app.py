@@ -13,8 +13,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.gzip import GZipMiddleware
 
-from histopick.charts.rendering import browser_script
 from histopick.errors import ForbiddenError
+from histopick.render.charts.rendering import browser_script
 from histopick.schemas.invalid import describe_invalid
 from histopick_dashboard.pages import access, datasets, jobs, runs
 from histopick_dashboard.visit import Services, templates, visit_of

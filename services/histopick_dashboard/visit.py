@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 from pydantic import BaseModel
 
-from histopick import pages
+from histopick.render import pages
 from histopick.schemas.common import Page, from_reply
 from histopick.schemas.teams import Identity
 from histopick_store.web.routing import TOKEN_COOKIE

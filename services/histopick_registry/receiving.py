@@ -3,7 +3,7 @@
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
 from histopick.errors import InputError
 from histopick_store.access import Caller
 from histopick_store.blobs.staging import staged_in

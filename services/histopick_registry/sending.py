@@ -8,8 +8,8 @@ from functools import partial
 from fastapi import HTTPException, Request
 from fastapi.responses import StreamingResponse
 
-from histopick.environment import check_limit
-from histopick.files import Chunks
+from histopick._utils.environment import check_limit
+from histopick._utils.files import Chunks
 from histopick.schemas.datasets import Index, Manifest
 from histopick_store.access import Scope
 from histopick_store.blobs.catalogue import size_of

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import delete, exists, select
 
+from histopick._utils.text import truncated_list
 from histopick.errors import ConflictError, InputError
 from histopick.evaluation import planning
 from histopick.evaluation.review import overlap, review
@@ -13,7 +14,6 @@ from histopick.schemas.readings import Reading, detected_in
 from histopick.schemas.runs import CheckpointUpdate
 from histopick.schemas.settings import DEFAULT_REPEATS, EncoderSettings
 from histopick.schemas.suites import Suite
-from histopick.text import truncated_list
 from histopick_registry.sending import read_index
 from histopick_store.access import Scope
 from histopick_store.database import insert
@@ -34,7 +34,7 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
 
     run.repeats = run.repeats or DEFAULT_REPEATS
     run.pool = suite.settings().pool or run.pool or default_pool(scope.caller.store.settings)
-    settled, run.precision = suite.settled(
+    settled, run.precision = suite.with_pinned_defaults(
         run.pool, run.repeats, mixed_precision=run.mixed_precision
     )
     run.warnings = review(settled, manifests, index_of)

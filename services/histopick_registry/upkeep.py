@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from sqlalchemy import select
 
 from histopick.errors import UnavailableError, with_cause
-from histopick_store import ledger
-from histopick_store.collection import collect
+from histopick_store import job_queue
 from histopick_store.database import now
+from histopick_store.gc import collect
 from histopick_store.logs import log
 from histopick_store.models import Run
 from histopick_store.reconcile import reconcile_wholly
@@ -38,7 +38,7 @@ def keep_up(store: Store, stopping: threading.Event) -> None:
 def catch_up(store: Store) -> None:
     with store.transaction() as db:
         forget_dead_workers(db)
-        runs = ledger.requeue_expired(db, store.settings)
+        runs = job_queue.requeue_expired(db, store.settings)
     reconcile_due(store, runs)
 
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from sqlalchemy.orm import Session
 
 from histopick.errors import UnavailableError
-from histopick_store import ledger
-from histopick_store.ledger import Claim
+from histopick_store import job_queue
+from histopick_store.job_queue import Claim
 from histopick_store.models import Job
 from histopick_store.store import Store
 
@@ -36,7 +36,7 @@ class Attempt:
     def transaction(self, *, with_run: bool = False) -> Iterator[tuple[Session, Job]]:
         """Raises `LostClaimError` unless the job is still this attempt's."""
         with self.store.transaction() as db:
-            yield db, (ledger.held_with_run if with_run else ledger.held)(db, self.claim)
+            yield db, (job_queue.held_with_run if with_run else job_queue.held)(db, self.claim)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Attempt:
     def log(self, message: str) -> None:
         self.heartbeat()
         with suppress(UnavailableError), self.transaction() as (db, job):
-            ledger.write_log(db, job, message)
+            job_queue.write_log(db, job, message)
 
     def keep(self, result: BaseModel | None, artifacts: Mapping[str, str]) -> None:
         """Record what the job has made, in place of what it kept before."""

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import NoReturn, cast
 
-from histopick.devices import explaining_gpu_memory
+from histopick._utils.devices import explaining_gpu_memory
 from histopick.encoders import factories
 from histopick.errors import GpuMemoryError, HistopickError, UnavailableError, from_os_error
 from histopick.schemas.jobs import EVALUATING, JobKind
-from histopick_store.ledger import Claim, LostClaimError
+from histopick_store.job_queue import Claim, LostClaimError
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_worker.attempt import Attempt, free_gpu_memory

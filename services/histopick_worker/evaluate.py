@@ -8,21 +8,21 @@ from functools import partial
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from histopick.arrays import npy_bytes
-from histopick.benchmarks.slide import embed_slide
+from histopick._utils.arrays import npy_bytes
+from histopick._utils.files import digest_of
 from histopick.datasets.packed import PackedDataset
 from histopick.encoders.placement import worker_device
 from histopick.errors import DamagedError, HistopickError
 from histopick.evaluation.result_files import ResultFiles, StoredResult
 from histopick.evaluation.task import Task
-from histopick.files import digest_of
+from histopick.methods.slide import embed_slide
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.settings import Pool
 from histopick.schemas.suites import EvaluationSpec
-from histopick_store import ledger, models
+from histopick_store import job_queue, models
 from histopick_store.blobs.catalogue import hold
-from histopick_store.keeping import add_result, has_result, put_artifacts
 from histopick_store.models import Job
+from histopick_store.result_store import add_result, has_result, put_artifacts
 from histopick_store.specs import BAG, EvaluateSpec
 from histopick_worker.attempt import Attempt
 from histopick_worker.models import model_of
@@ -113,4 +113,4 @@ def _save(attempt: Attempt, team: int, result: StoredResult, summary: str) -> No
     artifacts = put_artifacts(attempt.store.blobs, team, result)
     with attempt.transaction() as (db, job):
         add_result(db, team, result, artifacts)
-        ledger.write_log(db, job, summary)
+        job_queue.write_log(db, job, summary)

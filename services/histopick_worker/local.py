@@ -11,10 +11,10 @@ from functools import partial
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from histopick.devices import Device, default_device
+from histopick._utils.devices import Device, default_device
+from histopick._utils.files import digest_of
 from histopick.errors import DeviceError, HistopickError, UnavailableError
-from histopick.files import digest_of
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.store import Store
 from histopick_store.workers import live_workers
 from histopick_worker.worker import Worker, pools_of
@@ -116,7 +116,7 @@ class LocalWorkers:
             while not self._stopping.is_set():
                 woken.clear()
                 with self._store.transaction() as db:
-                    ledger.reclaim(db, partial(self._is_dead, name))
+                    job_queue.reclaim(db, partial(self._is_dead, name))
                 try:
                     worker.drain()
                 except DeviceError as error:  # noted at once: the others may soon end its jobs

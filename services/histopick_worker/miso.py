@@ -1,8 +1,8 @@
 """The `miso` job. It keeps its training after each epoch, for whichever worker goes on with it."""
 
+from histopick._utils.files import scratch_folder
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.placement import worker_device
-from histopick.files import scratch_folder
 from histopick.miso.experiment import Experiment
 from histopick.miso.networks import FrozenEncoder
 from histopick.miso.sources import Source, check_sources

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from histopick._utils.files import digest_of
 from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.evidence import corrected, examined
@@ -13,7 +14,6 @@ from histopick.encoders.features import Features
 from histopick.encoders.in_place import open_in_place
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.evaluation.task import Model
-from histopick.files import digest_of
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import EncoderSettings, Precision
 from histopick.schemas.suites import EvaluationSpec

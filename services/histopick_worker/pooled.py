@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from celery import signals
 
-from histopick.devices import Device
+from histopick._utils.devices import Device
 from histopick.errors import DeviceError, HistopickError, with_cause
 from histopick_store.broker import WAKE_TASK, Broker, queue_of
 from histopick_store.logs import log

@@ -13,8 +13,8 @@ from typing import IO, cast
 
 from pydantic import BaseModel
 
-from histopick.devices import Device
-from histopick_store.ledger import Claim
+from histopick._utils.devices import Device
+from histopick_store.job_queue import Claim
 from histopick_store.settings import StoreSettings
 
 # Otherwise glibc gives every batch's activations back to the kernel, and faults them in again.

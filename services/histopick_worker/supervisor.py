@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
-from histopick.devices import Device, probed
+from histopick._utils.devices import Device, probed
 from histopick.errors import UnavailableError
-from histopick_store import ledger
-from histopick_store.ledger import Claim, LostClaimError
+from histopick_store import job_queue
+from histopick_store.job_queue import Claim, LostClaimError
 from histopick_store.logs import log
 from histopick_store.models import Job
 from histopick_store.reconcile import reconcile_after
@@ -87,7 +87,7 @@ class Supervisor:
     def _renew(self, claim: Claim) -> None:
         # The child computes on through an outage; its next write shows whether it still may.
         with suppress(UnavailableError), self.store.transaction() as db:
-            ledger.renew(db, self.store.settings, ledger.held(db, claim))
+            job_queue.renew(db, self.store.settings, job_queue.held(db, claim))
 
     def _record(self, claim: Claim, reply: Reply | None) -> str:
         """Waits out an outage, which so costs the job one attempt and not all of them."""
@@ -106,16 +106,16 @@ class Supervisor:
 
 def end_attempt(db: Session, settings: StoreSettings, claim: Claim, reply: Reply | None) -> Job:
     """With what follows from it, so that a run never looks finished before it is."""
-    job = ledger.held_with_run(db, claim)
+    job = job_queue.held_with_run(db, claim)
     if reply is None:
-        ledger.requeue(db, job, "Its worker was stopped; queued again.")
+        job_queue.requeue(db, job, "Its worker was stopped; queued again.")
     elif reply.error is None:
-        ledger.finish(job, reply.seconds)
+        job_queue.finish(job, reply.seconds)
     elif reply.retryable:
-        ledger.record_lost_attempt(db, settings, job, reply.error)
+        job_queue.record_lost_attempt(db, settings, job, reply.error)
     else:
         if reply.traceback:
-            ledger.write_log(db, job, reply.traceback)
-        ledger.fail(db, job, reply.error)
+            job_queue.write_log(db, job, reply.traceback)
+        job_queue.fail(db, job, reply.error)
     reconcile_after(db, job)
     return job

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from histopick.dino import training as loop
-from histopick.files import scratch_folder
+from histopick._utils.files import scratch_folder
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.selections import Advice
 from histopick.schemas.training import TrainingUpdate, TrainSettings
+from histopick.training import loop
 from histopick_store.models import Run, Training
 from histopick_store.reconcile import is_provisional
 from histopick_store.selections import latest_advice

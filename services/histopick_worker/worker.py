@@ -16,12 +16,12 @@ from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from histopick.devices import Device
+from histopick._utils.devices import Device
 from histopick.errors import UnavailableError
 from histopick.schemas.jobs import EVALUATING, POOLS
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.database import now
-from histopick_store.ledger import Claim
+from histopick_store.job_queue import Claim
 from histopick_store.models import Job
 from histopick_store.schema import require_current
 from histopick_store.store import Store
@@ -130,7 +130,7 @@ class Worker:
         if self._store.is_shared:  # it may have been upgraded since this worker started
             require_current(db.connection())
         if not self._running:
-            return ledger.claim(db, settings, self._pools, self._name)
+            return job_queue.claim(db, settings, self._pools, self._name)
         [(_, claim)] = self._running.values()
         first = db.get(Job, claim.job_id)
         if not (
@@ -138,7 +138,7 @@ class Worker:
         ):
             return None
         old = now(db) - LEFT_TO_IDLE_WORKERS
-        return ledger.claim(
+        return job_queue.claim(
             db,
             settings,
             self._pools,

@@ -8,11 +8,11 @@ from .client import Client as Client
 from .client import Run as Run
 from .errors import HistopickError as HistopickError
 from .errors import InputError as InputError
-from .measuring import measure as measure
 from .selection.budget import suggest as suggest
 from .workflows.comparison import compare as compare
 from .workflows.evaluation import evaluate as evaluate
 from .workflows.exporting import export as export
+from .workflows.measuring import measure as measure
 from .workflows.reporting import report as report
 from .workflows.selection import select as select
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.datasets.measurements import numbers
 from histopick.datasets.splits import repeated_splits
 from histopick.errors import InputError

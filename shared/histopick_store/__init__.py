@@ -1,1 +1,1 @@
-"""What the services share: settings, tables, blobs, the job ledger and the access rules."""
+"""What the services share: settings, tables, blobs, the job queue and the access rules."""

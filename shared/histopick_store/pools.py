@@ -1,6 +1,6 @@
 """Which pool computes, where a request does not say."""
 
-from histopick.devices import has_gpu
+from histopick._utils.devices import has_gpu
 from histopick.schemas.settings import Pool
 from histopick_store.settings import StoreSettings
 

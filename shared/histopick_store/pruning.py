@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from histopick._utils.text import truncated_list
 from histopick.errors import ConflictError, InputError
 from histopick.schemas.runs import LAST_COPY, Prunable
 from histopick.schemas.selections import Selection
 from histopick.selection.selecting import required
-from histopick.text import truncated_list
 from histopick_store import models
 from histopick_store.aliases import current_aliases
 from histopick_store.models import Blob, Checkpoint, Job, Run

@@ -8,8 +8,8 @@ from histopick.selection.budget import next_round
 from histopick.selection.selecting import make_selection
 from histopick.tables.table import MetricTable
 from histopick_store.aliases import current_aliases, move_aliases
+from histopick_store.missing_jobs import Queue
 from histopick_store.models import Checkpoint, Job, Run
-from histopick_store.queueing import Queue
 from histopick_store.results import run_table
 
 

@@ -8,11 +8,11 @@ from sqlalchemy import bindparam, delete, exists, select
 from sqlalchemy import update as sql_update
 from sqlalchemy.orm import Session
 
+from histopick._utils.text import truncated_list
 from histopick.errors import ConflictError, InputError
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, MetricImport
 from histopick.schemas.selections import Direction, Role
-from histopick.text import truncated_list
 from histopick_store.blobs.catalogue import hold, require
 from histopick_store.database import now
 from histopick_store.models import Alias, Checkpoint, Metric, Run, Score

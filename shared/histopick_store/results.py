@@ -11,7 +11,8 @@ import numpy as np
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session, undefer
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import listed
 from histopick.errors import InputError
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import TableOptions
@@ -20,7 +21,6 @@ from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick.tables import companions, names
 from histopick.tables.columns import make_columns, with_options
 from histopick.tables.table import MetricTable
-from histopick.text import listed
 from histopick_store.models import Checkpoint, Job, Metric, Result, Run, Score
 from histopick_store.specs import EvaluateSpec
 

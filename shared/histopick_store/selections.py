@@ -10,7 +10,7 @@ from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOpt
 from histopick.selection.advice import WHILE_PROVISIONAL
 from histopick.selection.selecting import make_selection
 from histopick.selection.verdict import choose
-from histopick.wording import on_stopped
+from histopick.selection.wording import on_stopped
 from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table

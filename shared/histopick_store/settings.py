@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from histopick.environment import Environment
+from histopick._utils.environment import Environment
 from histopick.errors import InputError
 
 _S3 = ("s3_endpoint", "s3_access_key", "s3_secret_key")

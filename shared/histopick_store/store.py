@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from sqlalchemy.orm import Session
 
-from histopick.files import make_home
+from histopick._utils.files import make_home
 from histopick_store import database, schema
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.catalogue import Blobs

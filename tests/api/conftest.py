@@ -6,12 +6,12 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 
+from histopick._utils.memo import Memo
+from histopick._utils.reporting import Reporter
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
-from histopick.memo import Memo
-from histopick.reporting import Reporter
 from histopick_cli.server import create_app
-from histopick_store import ledger, tokens
+from histopick_store import job_queue, tokens
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_worker import child
@@ -79,7 +79,7 @@ class Lab:
 
     def claim(self):
         with self.store.transaction() as db:
-            return ledger.claim(db, self.store.settings, ["cpu"])
+            return job_queue.claim(db, self.store.settings, ["cpu"])
 
     def work(self):
         while claim := self.claim():

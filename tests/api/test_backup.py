@@ -5,8 +5,8 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import select
 
+from histopick._utils.reporting import Reporter
 from histopick.errors import ConflictError, InputError
-from histopick.reporting import Reporter
 from histopick_cli.server import create_app
 from histopick_store import tokens
 from histopick_store.backup import saving
@@ -14,7 +14,7 @@ from histopick_store.backup.restoring import restore
 from histopick_store.backup.saving import back_up
 from histopick_store.backup.snapshots import TABLES, snapshots_in
 from histopick_store.blobs.catalogue import key_of
-from histopick_store.collection import discard
+from histopick_store.gc import discard
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from tests.api.conftest import Lab

@@ -8,7 +8,7 @@ from sqlalchemy import func, select, update
 from histopick import HistopickError
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.catalogue import key_of
-from histopick_store.collection import collect
+from histopick_store.gc import collect
 from histopick_store.models import Blob, Result
 
 

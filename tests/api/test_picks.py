@@ -8,7 +8,7 @@ import pytest
 
 from histopick_registry import upkeep
 from histopick_registry.upkeep import catch_up
-from histopick_store.collection import collect
+from histopick_store.gc import collect
 from histopick_store.models import Checkpoint
 from tests.api.test_blobs import age_blobs
 

@@ -3,13 +3,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from histopick.benchmarks.nuclei.training import Training
+from histopick._utils.memo import Memo
+from histopick._utils.reporting import Reporter
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.encoders.embedding import Embedder
 from histopick.errors import UnavailableError
-from histopick.memo import Memo
-from histopick.reporting import Reporter
+from histopick.methods.nuclei.training import Training
 from histopick_store.blobs.catalogue import Blobs
 from tools.fixtures.miniatures import SMALL_SAMPLES, dino_checkpoint, write_images_and_masks
 

@@ -1,4 +1,4 @@
-from histopick_store.collection import collect
+from histopick_store.gc import collect
 from tests.api.test_blobs import age_blobs
 from tools.fixtures.miniatures import TINY_TRAINING
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import select, update
 
-from histopick.devices import Device
+from histopick._utils.devices import Device
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import DeviceError
 from histopick_store.database import now

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from histopick.files import digest_of_file
+from histopick._utils.files import digest_of_file
 from tests.legibility import faults_of
 from tests.processes import finish, start
 from tools.fixtures.miniatures import (

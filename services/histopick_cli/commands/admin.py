@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from histopick._utils.text import counted, truncated_list
 from histopick.errors import DamagedError, InputError
 from histopick.schemas.common import Named
 from histopick.schemas.teams import TokenCreate, TokenRole
-from histopick.text import counted, truncated_list
 from histopick_cli import options
 from histopick_cli.terminal import TerminalReporter, print_result
 
@@ -68,11 +68,11 @@ def collect(
     as_json: options.Json = False,
 ) -> None:
     """Delete the stored weights and tiles that no run or dataset refers to."""
-    from histopick_store import collection
+    from histopick_store import gc
 
     store = _store_with_blobs().open()
     grace = store.settings.blob_grace_seconds if grace_hours is None else grace_hours * 3600
-    freed = collection.collect(store, grace)
+    freed = gc.collect(store, grace)
     print_result(
         as_json, freed._asdict(), f"Freed {decimal(freed.bytes)} in {counted(freed.blobs, 'blob')}."
     )

@@ -8,7 +8,7 @@ import typer
 
 import histopick
 from histopick.schemas.comparisons import ComparedRow, Comparison
-from histopick.wording import estimate, latex_table, markdown, markdown_table
+from histopick.selection.wording import estimate, latex_table, markdown, markdown_table
 from histopick_cli import options
 from histopick_cli.terminal import exit_with, print_json, print_table, say
 
@@ -48,7 +48,7 @@ def compare(
         comparison = histopick.compare(sources, client=client)
         for warning in comparison.warnings if form in ("csv", "latex") and not as_json else ():
             client.api.reporter.note(warning)
-    tables = [_table(comparison, comparison.runs, of_runs=True)] * (len(comparison.runs) > 1)
+    tables = [_table(comparison, comparison.runs, of_runs=True)] if len(comparison.runs) > 1 else []
     # With one run, the question is how its picks fare.
     has_one_run = sum(row.pick != "reference" for row in comparison.runs) == 1
     if picks or not tables or (has_one_run and form != "latex"):
@@ -74,19 +74,16 @@ def compare(
 
 def _table(comparison: Comparison, rows: list[ComparedRow], *, of_runs: bool) -> Table:
     names = [column.name for column in comparison.columns]
-    header = [
-        "run",
-        *["pick"] * (not of_runs),
-        comparison.axis_title(),
-        *names,
-        *[DIFFERENCE] * of_runs,
-    ]
-    return header, [
-        [row.run, *[row.pick] * (not of_runs), "-" if row.pick == "reference" else str(row.epoch)]
+    header = ["run", "pick", comparison.axis_title(), *names, DIFFERENCE]
+    cells = [
+        [row.run, row.pick, "-" if row.pick == "reference" else str(row.epoch)]
         + [estimate(row.scores.get(name)) for name in names]
-        + [estimate(row.difference if place else None, "+.3f")] * of_runs
+        + [estimate(row.difference if place else None, "+.3f")]
         for place, row in enumerate(rows)
     ]
+    for line in (header, *cells):  # runs are told apart by a difference, and picks by their names
+        del line[1 if of_runs else -1]
+    return header, cells
 
 
 def _print_text(tables: list[Table], remarks: list[str], warnings: list[str]) -> None:

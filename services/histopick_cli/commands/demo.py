@@ -81,8 +81,8 @@ def demo(
 
 
 def _trained_run(client: "Client", folder: Path) -> "Run":
-    from histopick import synthetic
     from histopick.client.datasets import training_tiles
+    from histopick.datasets import synthetic
     from histopick_cli.direct_training import train_here
 
     client.api.reporter.status("Generating tiles.")

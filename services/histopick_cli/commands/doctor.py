@@ -10,11 +10,11 @@ import typer
 from pydantic import BaseModel
 from rich.filesize import decimal
 
-from histopick.devices import default_device
+from histopick._utils.devices import default_device
+from histopick._utils.files import make_home
+from histopick._utils.text import counted, truncated_list
 from histopick.errors import HistopickError, with_cause
-from histopick.files import make_home
 from histopick.schemas.teams import Identity
-from histopick.text import counted, truncated_list
 from histopick_cli import options
 from histopick_cli.terminal import print_json, print_table
 

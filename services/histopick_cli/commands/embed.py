@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from histopick._utils.files import atomic_write
 from histopick.errors import InputError
-from histopick.files import atomic_write
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.suites import BranchName
 from histopick_cli import options, suite_flags

@@ -8,10 +8,10 @@ import typer
 from rich.filesize import decimal
 
 import histopick
-from histopick.reporting import reporting_to
+from histopick._utils.reporting import reporting_to
+from histopick._utils.text import counted
 from histopick.schemas.selections import Axis
-from histopick.text import counted
-from histopick.wording import duration
+from histopick.selection.wording import duration
 from histopick_cli import options, suite_flags
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say

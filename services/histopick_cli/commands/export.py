@@ -7,10 +7,10 @@ import typer
 from rich.filesize import decimal
 
 import histopick
+from histopick._utils.text import counted, truncated_list
 from histopick.schemas.common import from_reply
 from histopick.schemas.runs import LAST_COPY, CheckpointInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
-from histopick.text import counted, truncated_list
 from histopick_cli import options
 from histopick_cli.terminal import confirm, err, plain, print_result
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from histopick._utils.text import truncated_list
 from histopick.schemas.readings import ReadOptions
-from histopick.text import truncated_list
 from histopick_cli import options, suite_flags
 from histopick_cli.terminal import print_fields, print_result, say
 
@@ -37,7 +37,7 @@ def _print(found: "Inspection") -> None:
     for name, branch in found.branches.items():
         say(f"\n{name}{' (scored by default)' * (name == found.branch)}", "bold")
         settings = {
-            setting: json.dumps(value) + " (assumed)" * (setting in found.assumed)
+            setting: json.dumps(value) + (" (assumed)" if setting in found.assumed else "")
             for setting, value in branch.settings.items()
         }
         facts = {"key": branch.key, "model": branch.model, "parameters": f"{branch.parameters:,}"}

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from histopick.schemas.jobs import JobInfo, JobLog, JobState
-from histopick.wording import duration
+from histopick.selection.wording import duration
 from histopick_cli import options
 from histopick_cli.terminal import print_result, print_table, say
 

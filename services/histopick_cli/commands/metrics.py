@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from histopick._utils.text import counted
 from histopick.schemas.runs import ImportReport, RunImport
 from histopick.schemas.selections import TableOptions
-from histopick.text import counted
 from histopick_cli import options
 from histopick_cli.terminal import print_json, print_table, say
 

@@ -21,7 +21,7 @@ from histopick.schemas.miso import (
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import Profile
 from histopick.schemas.suites import BranchName
-from histopick.wording import number
+from histopick.selection.wording import number
 from histopick_cli import options, suite_flags
 from histopick_cli.terminal import TerminalReporter, print_result, print_table, say
 

@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 import typer
 
+from histopick._utils.files import atomic_write, read_range
+from histopick._utils.text import truncated_list
 from histopick.errors import NotFoundError
-from histopick.files import atomic_write, read_range
 from histopick.schemas.runs import AliasInfo, Rewind, RunInfo
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Sharing
-from histopick.text import truncated_list
-from histopick.wording import number
+from histopick.selection.wording import number
 from histopick_cli import options
 from histopick_cli.terminal import confirm, print_fields, print_json, print_result, print_table, say
 
@@ -93,7 +93,9 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
                 c.epoch,
                 c.file,
                 number(c.loss),
-                "pruned" if c.pruned else c.weights and c.weights[:12] + " in place" * c.in_place,
+                "pruned"
+                if c.pruned
+                else c.weights and c.weights[:12] + (" in place" if c.in_place else ""),
                 c.weights and f"{len(c.results)} of {len(info.evaluations)}",
             )
             for c in checkpoints

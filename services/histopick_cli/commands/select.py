@@ -13,7 +13,7 @@ from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import TerminalReporter, print_result
 
 if TYPE_CHECKING:
-    from histopick.views import Selection
+    from histopick.render.views import Selection
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="RUN|FILE...", help="Runs, metric tables or trackers.")

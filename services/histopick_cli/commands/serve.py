@@ -9,10 +9,10 @@ from typing import Annotated, Literal, get_args
 
 import typer
 
-from histopick.devices import ALL_CORES, Device, default_device, usable_devices
-from histopick.environment import serving_token_file
+from histopick._utils.devices import ALL_CORES, Device, default_device, usable_devices
+from histopick._utils.environment import serving_token_file
+from histopick._utils.files import atomic_write, make_home
 from histopick.errors import InputError
-from histopick.files import atomic_write, make_home
 from histopick.schemas.jobs import POOLS
 from histopick_cli import options
 from histopick_store.logs import log, log_as_json

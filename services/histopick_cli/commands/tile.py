@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError
 from histopick.evaluation.config import command_table
 from histopick.schemas.common import Named
 from histopick.schemas.slides import COORDINATES, THUMBNAIL, TileSettings
-from histopick.text import truncated_list
 from histopick_cli import options, suite_flags
 from histopick_cli.terminal import exit_with, print_json, print_table, say
 

@@ -8,7 +8,7 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Response
 from PIL import Image
 
-from histopick.pages import data_url
+from histopick.render.pages import data_url
 from histopick.schemas.datasets import DatasetInfo, Index, Manifest, Shard
 from histopick_dashboard.visit import Visit
 

@@ -11,10 +11,10 @@ import numpy as np
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
-from histopick.charts.figures import selection_figures, spectrum
-from histopick.charts.plot import runs_figure
-from histopick.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
-from histopick.charts.results import drawn, of_sites
+from histopick.render.charts.figures import selection_figures, spectrum
+from histopick.render.charts.plot import runs_figure
+from histopick.render.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
+from histopick.render.charts.results import drawn, of_sites
 from histopick.schemas.charts import Chart
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.runs import CheckpointInfo, RunInfo, RunOrder, RunSummary

@@ -13,9 +13,9 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from histopick._utils.files import Chunks
 from histopick.encoders.as_scored import as_scored
 from histopick.errors import ForbiddenError, NotFoundError
-from histopick.files import Chunks
 from histopick.schemas.common import FileName, Name, Page
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, ResultInfo
@@ -175,7 +175,7 @@ def download_artifact(
 
 def _artifacts(evaluation: Evaluation, result: Result) -> list[str]:
     has_items = SAMPLES in result.artifacts and evaluation.scoring.role != "rank"
-    return sorted({*result.artifacts, *[SAMPLES_TABLE] * has_items})
+    return sorted({*result.artifacts, SAMPLES_TABLE} if has_items else result.artifacts)
 
 
 def _samples_response(scope: Scope, dataset: Dataset, result: Result) -> Response:

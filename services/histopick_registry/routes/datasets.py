@@ -7,11 +7,11 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import ColumnElement, select
 
+from histopick._utils.text import truncated_list
 from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.schemas.common import Name, Page
 from histopick.schemas.datasets import About, DatasetCreate, DatasetInfo, Manifest
 from histopick.schemas.teams import Sharing
-from histopick.text import truncated_list
 from histopick_registry.sending import blob_response, read_index
 from histopick_store.access import Scope
 from histopick_store.blobs.catalogue import require

@@ -21,7 +21,7 @@ from histopick.schemas.jobs import (
 )
 from histopick_registry.job_infos import job_infos
 from histopick_registry.sending import blob_response, media_type_of
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.models import Job, Run
 from histopick_store.reconcile import reconcile_after, reconcile_wholly
 from histopick_store.web.paging import Paging
@@ -85,9 +85,9 @@ def download_job_artifact(
 @router.post("/jobs/{job_id}/cancel")
 def cancel_job(caller: Authenticated, job_id: RowId) -> JobInfo:
     with caller.transaction() as scope:
-        ledger.lock_run_of(scope.db, scope.get(Job, job_id).id)
+        job_queue.lock_run_of(scope.db, scope.get(Job, job_id).id)
         scope.db.expire_all()  # read again, now that it is locked
-        ledger.cancel(scope.db, job := scope.to_change(Job, job_id))
+        job_queue.cancel(scope.db, job := scope.to_change(Job, job_id))
         reconcile_after(scope.db, job)
         scope.record(f"cancelled job {job.id}")
         return job_infos(scope.db, [job])[0]
@@ -96,7 +96,7 @@ def cancel_job(caller: Authenticated, job_id: RowId) -> JobInfo:
 @router.post("/jobs/{job_id}/retry")
 def retry_job(caller: Authenticated, job_id: RowId) -> JobInfo:
     with caller.transaction() as scope:
-        ledger.retry(scope.db, job := scope.to_change(Job, job_id))
+        job_queue.retry(scope.db, job := scope.to_change(Job, job_id))
         scope.record(f"retried job {job.id}")
         return job_infos(scope.db, [job])[0]
 

@@ -3,10 +3,10 @@
 from fastapi import Response
 from sqlalchemy import select
 
+from histopick._utils.text import truncated_list
 from histopick.schemas.runs import ImportReport, MetricImport, RunImport
 from histopick.schemas.selections import Columns
 from histopick.tables.writing import to_csv
-from histopick.text import truncated_list
 from histopick_store.access import Scope
 from histopick_store.database import insert
 from histopick_store.models import Run

@@ -1,11 +1,11 @@
 """MISO jobs and their report cards."""
 
+from histopick._utils.files import digest_of
 from histopick.errors import NotFoundError
-from histopick.files import digest_of
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import MisoRequest, ReportCard
 from histopick_registry.job_infos import job_infos
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.blobs.catalogue import require
 from histopick_store.models import Job
 from histopick_store.pools import default_pool
@@ -33,7 +33,7 @@ def submit_miso(caller: Authenticated, body: MisoRequest) -> JobInfo:
             work=1,
         )
         scope.record(f"asked for {job.title}")
-        return job_infos(scope.db, [ledger.submit(scope.db, job)])[0]
+        return job_infos(scope.db, [job_queue.submit(scope.db, job)])[0]
 
 
 @router.get("/miso/{miso_id}")

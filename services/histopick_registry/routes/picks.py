@@ -12,7 +12,7 @@ from histopick.schemas.runs import AliasInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
 from histopick_store import pruning
 from histopick_store.aliases import current_aliases
-from histopick_store.collection import discard
+from histopick_store.gc import discard
 from histopick_store.models import Alias, Run
 from histopick_store.web.paging import Paging
 from histopick_store.web.routing import Authenticated, RowId, closed_router

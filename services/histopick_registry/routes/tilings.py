@@ -1,11 +1,11 @@
 """Slides to cut into tiles."""
 
+from histopick._utils.files import digest_of
 from histopick.errors import ForbiddenError
-from histopick.files import digest_of
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.slides import TILING_VERSION, Tiling
 from histopick_registry.job_infos import job_infos
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.blobs.catalogue import require
 from histopick_store.models import Job
 from histopick_store.web.routing import Authenticated, closed_router
@@ -33,4 +33,4 @@ def submit_tiling(caller: Authenticated, body: Tiling) -> JobInfo:
             work=1,
         )
         scope.record(f"asked for tiles of {body.slide.name}")
-        return job_infos(scope.db, [ledger.submit(scope.db, job)])[0]
+        return job_infos(scope.db, [job_queue.submit(scope.db, job)])[0]

@@ -4,14 +4,14 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import exists, select
 
+from histopick._utils.files import digest_of
+from histopick._utils.text import truncated_list
 from histopick.errors import ConflictError, InputError, NotFoundError
-from histopick.files import digest_of
 from histopick.schemas.datasets import TILE_SIZE, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick.schemas.training import TrainingInfo, TrainingRequest, TrainingUpdate, TrainSettings
-from histopick.text import truncated_list
 from histopick_registry.sending import blob_response
-from histopick_store import ledger
+from histopick_store import job_queue
 from histopick_store.access import Scope
 from histopick_store.models import Checkpoint, Dataset, Job, Run, Training
 from histopick_store.training import record_training, training_of
@@ -31,7 +31,7 @@ def start_training(caller: Authenticated, run_id: RowId, body: TrainingRequest) 
         training.dataset, training.settings = dataset, body.settings.model_dump(mode="json")
         job = _job(scope, run)
         if body.queue and not training.finished:
-            job = ledger.submit(
+            job = job_queue.submit(
                 scope.db,
                 Job(
                     team_id=run.team_id,

@@ -7,7 +7,7 @@ skipping the parts that are stored, on any replica, with no session to keep.
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
 from histopick.errors import NotFoundError
 from histopick.schemas.uploads import Parts
 from histopick_registry.receiving import BINARY_BODY, receive_blob

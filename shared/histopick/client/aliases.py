@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from histopick._utils.text import truncated_list
 from histopick.client.api import Api
 from histopick.encoders.discovery import AVERAGE_PREFIX, Resolver
 from histopick.encoders.files import CheckpointFile
@@ -10,7 +11,6 @@ from histopick.errors import InputError, NotFoundError
 from histopick.schemas.readings import NO_OPTIONS
 from histopick.schemas.runs import AliasInfo
 from histopick.schemas.suites import Suite
-from histopick.text import truncated_list
 
 
 def resolver(api: Api) -> Resolver:

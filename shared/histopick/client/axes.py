@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from histopick._utils.filenames import EPOCH
 from histopick.client.api import Api
 from histopick.client.weights import Numbers
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
-from histopick.filenames import EPOCH
 from histopick.schemas.runs import CheckpointInfo, RunInfo
 from histopick.schemas.selections import Axis
 

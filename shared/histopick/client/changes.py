@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from histopick.archives import is_archive
+from histopick._utils.archives import is_archive
+from histopick._utils.files import digest_of, fingerprint
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.origins import origin_of
 from histopick.errors import InputError
-from histopick.files import digest_of, fingerprint
 from histopick.schemas.datasets import DatasetInfo, Origin
 from histopick.slides.labelled import read_slide_set
 

@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from histopick._utils.environment import Environment
+from histopick._utils.reporting import new_reporter
 from histopick.client.aliases import stored_checkpoint
 from histopick.client.api import Api
 from histopick.client.connection import Connection
@@ -11,9 +13,7 @@ from histopick.client.run import Run
 from histopick.client.spool import Spool
 from histopick.encoders import factories
 from histopick.encoders.files import CheckpointFile
-from histopick.environment import Environment
 from histopick.errors import ConflictError, InputError
-from histopick.reporting import new_reporter
 from histopick.schemas.runs import RunCreate, RunSummary
 
 

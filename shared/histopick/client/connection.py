@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from histopick import errors
-from histopick.devices import Device
-from histopick.environment import Environment
+from histopick._utils.devices import Device
+from histopick._utils.environment import Environment
+from histopick._utils.files import Chunks
 from histopick.errors import HistopickError, InputError, UnavailableError
-from histopick.files import Chunks
 from histopick.schemas.common import DETAIL_HEADER, from_reply
 from histopick.schemas.settings import Pool
 

@@ -4,14 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from histopick._utils.environment import limits
+from histopick._utils.files import digest_of
 from histopick.client.api import Api
 from histopick.client.changes import is_as_packed
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
-from histopick.environment import limits
 from histopick.errors import InputError, NotFoundError
 from histopick.evaluation.drafting import Data, absolute
-from histopick.files import digest_of
 from histopick.schemas.datasets import DatasetInfo, Manifest
 
 

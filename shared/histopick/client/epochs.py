@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from histopick._utils.filenames import EPOCH, number_in
+from histopick._utils.text import printable
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.axes import Position, axis_for, go_by_step
@@ -15,12 +17,10 @@ from histopick.client.weights import location_of, prepare_weights, reader_of
 from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
-from histopick.filenames import EPOCH, number_in
 from histopick.schemas.common import Epoch, Name, Request
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, RunInfo
-from histopick.text import printable
 
 
 class LoggedEpoch(Request):

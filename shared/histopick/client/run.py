@@ -12,6 +12,7 @@ from histopick.client.epochs import LoggedEpoch, logged_file, send_epoch
 from histopick.client.rescoring import heads_in_stored_weights, why_scored_again
 from histopick.client.spool import Spool
 from histopick.errors import ForbiddenError, InputError
+from histopick.render.views import Selection
 from histopick.schemas.common import MAX_VALUE
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate
@@ -23,7 +24,6 @@ from histopick.schemas.selections import (
     SelectionRequest,
     TableOptions,
 )
-from histopick.views import Selection
 
 if TYPE_CHECKING:
     from torch import nn

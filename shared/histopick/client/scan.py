@@ -12,6 +12,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from histopick._utils.filenames import EPOCH
+from histopick._utils.files import digest_of
+from histopick._utils.text import counted, printable
 from histopick.client.api import Api
 from histopick.client.axes import START, Position, axis_for, go_by_step
 from histopick.client.weights import (
@@ -29,8 +32,6 @@ from histopick.encoders.files import CheckpointFile
 from histopick.encoders.hub import HUB_PREFIX
 from histopick.encoders.parts import shards_of
 from histopick.errors import HistopickError, InputError
-from histopick.filenames import EPOCH
-from histopick.files import digest_of
 from histopick.schemas.common import MAX_EPOCH
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading, ReadOptions, detected_in
@@ -38,7 +39,6 @@ from histopick.schemas.runs import CheckpointUpdate, RunInfo
 from histopick.schemas.selections import Axis, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.tables.reading import read_table
-from histopick.text import counted, printable
 
 LARGE_COPY_BYTES = 10**9
 
@@ -300,7 +300,7 @@ class CheckpointScan:
 
 
 def _collision(axis: Axis, file: CheckpointFile, other: SavedEpoch) -> InputError:
-    by_step = " If they are steps of one run, give --axis step." * (axis == "epoch")
+    by_step = " If they are steps of one run, give --axis step." if axis == "epoch" else ""
     return InputError(
         f"{file.path} and {other.file.path} are both {axis} {other.epoch}, with other weights; "
         f"only the second is used. Make them separate runs.{by_step}"

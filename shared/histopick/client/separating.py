@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import RootModel
 
+from histopick._utils.text import counted, listed
 from histopick.client.api import Api
 from histopick.client.datasets import register
 from histopick.client.rescoring import KEPT
@@ -15,7 +16,6 @@ from histopick.datasets.packed import PackedDataset
 from histopick.errors import InputError
 from histopick.schemas.datasets import MAX_REMARKS, DatasetInfo, Index, Manifest
 from histopick.schemas.suites import Suite
-from histopick.text import counted, listed
 
 _Fingerprints = RootModel[list[str]]
 # What earlier releases warned of, and did not mend.

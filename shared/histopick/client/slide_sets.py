@@ -7,6 +7,8 @@ from functools import cached_property
 
 from pydantic import BaseModel
 
+from histopick._utils.files import digest_of
+from histopick._utils.text import counted, truncated_list
 from histopick.client.api import Api
 from histopick.client.slides import SAMPLE_SHARD_TILES, Tiler
 from histopick.datasets import audit
@@ -15,13 +17,11 @@ from histopick.datasets.listing import Item, index_of
 from histopick.datasets.packing import about
 from histopick.datasets.slide import open_slide
 from histopick.errors import InputError
-from histopick.files import digest_of
 from histopick.schemas.datasets import DatasetKind, Index, Manifest, Shard, TiledSlide
 from histopick.schemas.settings import TilingSettings
 from histopick.schemas.slides import TILING_VERSION, TileSettings
 from histopick.slides.labelled import LabelledSlide, SlideSet
 from histopick.slides.tiling import survey
-from histopick.text import counted, truncated_list
 
 # The µm/px of a view's tiles, and of the level that they are shrunk from.
 VIEWS: dict[str, tuple[list[float], float | None]] = {

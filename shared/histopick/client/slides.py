@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from histopick._utils.files import digest_of, fingerprint
 from histopick.client.api import Api
 from histopick.datasets.listing import Item, index_of
 from histopick.datasets.slide_files import companions
 from histopick.errors import InputError, from_os_error
-from histopick.files import digest_of, fingerprint
 from histopick.schemas.common import from_reply
 from histopick.schemas.datasets import Manifest, Shard, TiledSlide
 from histopick.schemas.jobs import JobInfo

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from histopick._utils.files import atomic_write, digest_of, make_home, remove_abandoned
 from histopick.client.api import Api
 from histopick.client.epochs import LoggedEpoch, send_epoch
 from histopick.encoders.files import is_features
 from histopick.encoders.parts import parts_of, shards_of
 from histopick.errors import ForbiddenError, HistopickError, InputError, from_os_error
-from histopick.files import atomic_write, digest_of, make_home, remove_abandoned
 from histopick.schemas.teams import Identity
 
 RETRY_SECONDS = 5.0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from histopick._utils.text import truncated_list
 from histopick.client.api import Api
 from histopick.client.changes import changed_since_packing
 from histopick.client.datasets import locate, register
@@ -24,7 +25,6 @@ from histopick.schemas.datasets import DatasetInfo, Manifest
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.suites import Suite
 from histopick.slides.labelled import SlideSet, read_slide_set
-from histopick.text import truncated_list
 
 
 @dataclass
@@ -92,7 +92,7 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
             return name
         return folders.add(found, method, labelled)
 
-    suite, regex = options.laid_over(current, name_of), options.group_regex
+    suite, regex = options.merge_into(current, name_of), options.group_regex
     earlier = {} if options.no_groups or regex == "" else _groupings_of(api, current)
     by_patient = {n: g for n, s in slide_sets.items() if regex and (g := s.grouped_by(regex))}
     samples, packers = folders.samples(suite, options, earlier, is_matched=bool(by_patient)), {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.client.api import Api
 from histopick.client.datasets import locate
 from histopick.datasets import audit

@@ -8,9 +8,9 @@ from io import StringIO
 
 from histopick.client.api import Api
 from histopick.schemas.selections import Selection
+from histopick.selection.wording import grounds, headline
 from histopick.tables.companions import CORRELATION, PAIRED
 from histopick.trackers.base import PREFIX, Points, Summary, Tracker
-from histopick.wording import grounds, headline
 
 Finish = Callable[[Selection], list[str]]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from histopick._utils.files import CHUNK_BYTES, Chunks, atomic_write, read_range, write_chunks
 from histopick.client.connection import TIMEOUT_SECONDS, Connection
 from histopick.errors import HistopickError, NotFoundError
-from histopick.files import CHUNK_BYTES, Chunks, atomic_write, read_range, write_chunks
 from histopick.schemas.uploads import Parts
 
 PART_BYTES = 128 * 2**20  # the most that a broken upload sends again

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from histopick._utils.files import digest_of_chunks, fingerprint
 from histopick.client.api import Api
 from histopick.encoders import factories
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import check_size, parts_of, shards_of
 from histopick.errors import InputError, LimitError, from_os_error
-from histopick.files import digest_of_chunks, fingerprint
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import READER_VERSION, Reading, ReadOptions, Settings
 from histopick.schemas.runs import RunInfo

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from histopick._utils.text import truncated_list
 from histopick.datasets.columns import describe_columns
 from histopick.datasets.decoding import Decoded
 from histopick.datasets.listing import Item, Sample
 from histopick.datasets.measurements import signs_of_a_scale
 from histopick.errors import InputError
 from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, ColumnRole
-from histopick.text import truncated_list
 
 LEAST_ODD_SHARE = 0.25  # of dark or blank images. A class of background makes up less
 

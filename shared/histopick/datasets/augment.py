@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.schemas.training import CropSettings
 
 MAX_ASPECT = 4 / 3

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from histopick._utils.text import listed, truncated_list
 from histopick.datasets.groups import SLIDE_KEYS, patient_column
 from histopick.datasets.listing import Item
 from histopick.datasets.split_names import SPLIT_SPELLINGS
 from histopick.errors import InputError
 from histopick.schemas.datasets import ColumnRole
 from histopick.tables import names
-from histopick.text import listed, truncated_list
 
 PATH_KEYS = (
     *("path", "image_path", "tile_path", "file_path", "filepath"),
@@ -107,7 +107,7 @@ def describe_columns(roles: Mapping[str, ColumnRole]) -> str:
     if absent := [role for role in wanted if role not in by_role]:
         facts.append(f"no column gives the {listed(absent).replace(' and ', ' or ')}")
     unused = truncated_list((column for column, role in roles.items() if role == "unused"), 10)
-    return f"{'; '.join(facts)}." + f" Also kept: {unused}." * bool(unused)
+    return f"{'; '.join(facts)}." + (f" Also kept: {unused}." if unused else "")
 
 
 def filled_cell(row: Mapping[str, str], column: str, place: str) -> str:

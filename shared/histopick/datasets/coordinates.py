@@ -7,10 +7,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from histopick.archives import on_disk
+from histopick._utils.archives import on_disk
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError
 from histopick.schemas.slides import Coordinates
-from histopick.text import truncated_list
 
 
 def coordinate_files(slides: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:

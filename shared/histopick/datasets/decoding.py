@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.environment import cores
 from histopick.datasets import images
 from histopick.datasets.images import CorruptImageError
 from histopick.datasets.layouts.pannuke import read_row
 from histopick.datasets.leaks import fingerprint_of
 from histopick.datasets.listing import Item, Sample
 from histopick.datasets.masks import read_classes, read_labels
-from histopick.environment import cores
 
 THREADS = min(16, cores())
 SCALING_ITEMS = 32  # the first of a sample, whose brightest gives the scale of deep images

@@ -11,11 +11,11 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from histopick.archives import ArchivePath
-from histopick.arrays import Array
+from histopick._utils.archives import ArchivePath
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit, limits
 from histopick.datasets.listing import Content
 from histopick.datasets.tiff import read_tiff, upright
-from histopick.environment import check_limit, limits
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE
 

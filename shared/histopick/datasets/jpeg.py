@@ -10,7 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import HistopickError
 from histopick.schemas.datasets import TILE_SIZE
 

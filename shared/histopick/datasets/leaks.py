@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import counted, truncated_list
 from histopick.datasets.groups import (
     SLIDE_KEYS,
     groups_in_names,
@@ -19,7 +20,6 @@ from histopick.datasets.groups import (
 from histopick.errors import InputError
 from histopick.schemas.datasets import ColumnRole, Index, Split
 from histopick.tables.names import key
-from histopick.text import counted, truncated_list
 
 LEAST_SHARE = 0.2  # of a part's items, that must remain once the shared ones are left out
 # The paths of the public datasets whose own split stays as it was published.

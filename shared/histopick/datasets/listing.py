@@ -11,14 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.files import entries, subfolders, walk
+from histopick._utils.text import counted, truncated_list
 from histopick.datasets.groups import patient_column
 from histopick.datasets.leaks import Separated, joined, separated
 from histopick.datasets.measurements import signs_of_a_scale
 from histopick.errors import InputError
-from histopick.files import entries, subfolders, walk
 from histopick.schemas.datasets import FOR_MEASUREMENTS, ColumnRole, DatasetKind, Index, Split
-from histopick.text import counted, truncated_list
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 

@@ -10,15 +10,15 @@ from PIL import Image
 from scipy import ndimage
 from skimage.measure import label as connected_parts
 
-from histopick.archives import on_disk
-from histopick.arrays import Array
+from histopick._utils.archives import on_disk
+from histopick._utils.arrays import Array
+from histopick._utils.pickles import numeric_array, unpickle
+from histopick._utils.text import truncated_list
 from histopick.datasets.images import read_raw
 from histopick.datasets.outlines import rasterise, read_outlines
 from histopick.datasets.tiff import is_inverted
 from histopick.errors import InputError
-from histopick.pickles import numeric_array, unpickle
 from histopick.schemas.datasets import EXAMPLE
-from histopick.text import truncated_list
 
 LARGEST_NUCLEUS = 1000  # pixels that one may cover even if that is most of a small crop
 INSTANCE_KEYS = ("inst_map", "instance_map", "instances", "inst")

@@ -3,9 +3,9 @@
 import hashlib
 from functools import lru_cache
 
-from histopick.archives import is_archive
+from histopick._utils.archives import is_archive
+from histopick._utils.files import digest_of, fingerprint
 from histopick.datasets.listing import Item, Listing, Sample
-from histopick.files import digest_of, fingerprint
 from histopick.schemas.datasets import Origin
 
 ITEMS_AT_ONCE = 1000

@@ -9,8 +9,8 @@ import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 from skimage.draw import polygon
 
-from histopick.arrays import Array
-from histopick.environment import check_limit
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
 from histopick.errors import InputError
 
 MAX_COORDINATE = 1e9

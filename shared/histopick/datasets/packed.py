@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.arrays import Array, Tiles
+from histopick._utils.arrays import Array, Tiles
 from histopick.datasets.jpeg import JpegTiles
 from histopick.errors import HistopickError
 from histopick.schemas.datasets import Index, Manifest, Shard

@@ -9,15 +9,16 @@ from typing import Protocol
 
 import numpy as np
 
-from histopick.arrays import Array, npy_bytes
+from histopick._utils.arrays import Array, npy_bytes
+from histopick._utils.files import digest_of
+from histopick._utils.memo import Memo
+from histopick._utils.reporting import Reporter
+from histopick._utils.text import truncated_list
 from histopick.datasets import audit, jpeg
 from histopick.datasets.decoding import Decoded, Decoder
 from histopick.datasets.listing import Item, Sample
 from histopick.datasets.origins import file_states, origin_of
 from histopick.errors import InputError
-from histopick.files import digest_of
-from histopick.memo import Memo
-from histopick.reporting import Reporter
 from histopick.schemas.datasets import (
     MAX_REMARKS,
     TILE_SIZE,
@@ -29,7 +30,6 @@ from histopick.schemas.datasets import (
     Shard,
 )
 from histopick.schemas.settings import RankSettings
-from histopick.text import truncated_list
 
 SHARD_TILES = 500  # 75 MB; it divides the profiles' sample sizes
 TIMED_ITEMS = 16
@@ -164,8 +164,10 @@ class Packer:
         kept = [item for item in sample.items if item.name not in corrupt]
         if not kept:
             raise InputError(f"{listing.source} holds no readable image.")
-        skipped = f"{listing.source}: skipped as corrupt: {truncated_list(sorted(corrupt), 20)}."
-        notes = [*audit.notes_on(sample), *[skipped] * bool(corrupt)]
+        notes = [*audit.notes_on(sample)]
+        if corrupt:
+            skipped = truncated_list(sorted(corrupt), 20)
+            notes.append(f"{listing.source}: skipped as corrupt: {skipped}.")
         notes += audit.notes_in(listing.source, chunks)
         warnings = audit.warnings_on(sample) + audit.warnings_in(listing.source, chunks)
         shards = [shard for chunk in chunks for shard in chunk.shards]

@@ -12,7 +12,7 @@ import numpy as np
 import openslide
 from PIL import Image
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.datasets import tiff
 from histopick.datasets.images import CorruptImageError, read_image
 from histopick.errors import InputError

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from histopick._utils.files import walk
 from histopick.errors import InputError
-from histopick.files import walk
 
 SLIDE_SUFFIXES = (
     *(".svs", ".tif", ".tiff", ".ndpi", ".scn", ".mrxs", ".bif", ".svslide", ".vms", ".vmu"),

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from histopick._utils.files import subfolders
+from histopick._utils.text import listed, truncated_list
 from histopick.errors import InputError
-from histopick.files import subfolders
 from histopick.schemas.datasets import Split
-from histopick.text import listed, truncated_list
 
 SPLIT_SPELLINGS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import truncated_list
 from histopick.datasets.groups import known_group
 from histopick.errors import InputError
 from histopick.schemas.datasets import Index, Manifest
 from histopick.schemas.settings import SampleSettings, SlideSettings, SplitSettings
-from histopick.text import truncated_list
 
 GROUP_DRAWS = 200
 MANY_GROUPS = 30  # fewer are dealt into folds, since draws of so few would repeat one another

@@ -9,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 
-from histopick.archives import on_disk
-from histopick.arrays import Array
-from histopick.environment import check_limit
+from histopick._utils.archives import on_disk
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
 from histopick.errors import InputError
 
 _MICROMETRES = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}  # by `ResolutionUnit`

@@ -45,9 +45,9 @@ def load(
     2
     """
     # Imported here, so that finding checkpoint files does not wait for torch.
+    from histopick._utils.reporting import Reporter
     from histopick.encoders.discovery import find_one_checkpoint
     from histopick.encoders.opening import open_branch
-    from histopick.reporting import Reporter
     from histopick.schemas.readings import ReadOptions
 
     options = ReadOptions.checked({"model": model, "key": key})

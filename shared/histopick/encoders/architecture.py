@@ -14,12 +14,12 @@ from pydantic import (
     model_validator,
 )
 
+from histopick._utils.text import listed
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.invalid import describe_invalid
 from histopick.schemas.settings import Activation, EncoderSettings, Pooling, PositionResize
 from histopick.schemas.training import PATCH, ModelName, ModelSettings
-from histopick.text import listed
 
 Spec = TypeVar("Spec", bound=BaseModel)
 

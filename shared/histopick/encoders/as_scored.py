@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
+from histopick._utils.files import Chunks
 from histopick.encoders.architecture import Architecture, ModelSpec, checked, overridden
-from histopick.files import Chunks
 from histopick.schemas.suites import Suite
 
 METADATA_KEY = "histopick"

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch.nn.functional as F
 from torch import Tensor
 
+from histopick._utils.files import state_of
+from histopick._utils.reporting import Reporter
 from histopick.encoders.cache import cached_checkpoint
 from histopick.encoders.canonical import AVERAGE_OF
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
@@ -17,8 +19,6 @@ from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import parts_of
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError
-from histopick.files import state_of
-from histopick.reporting import Reporter
 from histopick.schemas.readings import READER_VERSION, ReadOptions
 
 AVERAGING_VERSION = 2  # raise it when the same files would give another average, or none

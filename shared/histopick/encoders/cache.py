@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from histopick._utils.environment import Environment
+from histopick._utils.files import cache_of, digest_of, scratch_folder
 from histopick.encoders.checkpoint import Checkpoint
-from histopick.environment import Environment
-from histopick.files import cache_of, digest_of, scratch_folder
 
 
 def cached_checkpoint(key: object, make: Callable[[], Checkpoint]) -> Path:

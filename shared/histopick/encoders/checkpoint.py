@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from histopick._utils.files import digest_of, state_of, write_chunks
 from histopick.encoders import canonical
 from histopick.encoders.architecture import Architecture
 from histopick.encoders.containers import Container, read_container
@@ -15,10 +16,9 @@ from histopick.encoders.files import is_features
 from histopick.encoders.foreign import ForeignFile
 from histopick.encoders.parts import shards_of
 from histopick.encoders.positions import Stored, stored_in
-from histopick.encoders.statements import Statements
+from histopick.encoders.sidecars import SidecarConfig
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError, from_os_error
-from histopick.files import digest_of, state_of, write_chunks
 from histopick.schemas.readings import NO_OPTIONS, READER_VERSION, Reading, ReadOptions
 
 
@@ -101,7 +101,7 @@ def read_position(path: Path, version: int) -> Stored:
 
 
 def checkpoint_in(
-    container: Container, beside: Statements, options: ReadOptions, version: int
+    container: Container, beside: SidecarConfig, options: ReadOptions, version: int
 ) -> Checkpoint:
     """Of another program's tensors. A model or key that is given is read as a new run would."""
     file = ForeignFile(container, beside, options, READER_VERSION)
@@ -130,7 +130,7 @@ def _read(path: Path, options: ReadOptions, version: int, is_private: bool) -> C
         features, numbers = read_features(path)
         checkpoint, fields = Checkpoint.of(features), numbers
     elif (description := canonical.description_in(container := read_container(path))) is None:
-        return checkpoint_in(container, Statements.beside(path), options, version)
+        return checkpoint_in(container, SidecarConfig.beside(path), options, version)
     else:
         branches = canonical.branches_in(container, description)
         checkpoint = Checkpoint(branches, origin=description.get("origin"))

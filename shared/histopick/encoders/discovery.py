@@ -9,17 +9,17 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import get_args
 
+from histopick._utils.filenames import number_in
+from histopick._utils.files import as_path, walk
+from histopick._utils.reporting import Reporter
+from histopick._utils.text import truncated_list
 from histopick.encoders.architecture import PRESETS
 from histopick.encoders.files import SHARD, CheckpointFile, epoch_of_folder, is_features, is_weights
 from histopick.encoders.hub import HUB_PREFIX, HUB_WEIGHTS, download
 from histopick.encoders.parts import DCP_METADATA, DCP_SUFFIX, check_size
 from histopick.errors import InputError, from_os_error
-from histopick.filenames import number_in
-from histopick.files import as_path, walk
-from histopick.reporting import Reporter
 from histopick.schemas.readings import NO_OPTIONS, ReadOptions
 from histopick.schemas.selections import AliasName
-from histopick.text import truncated_list
 
 RANDOM_PREFIX, AVERAGE_PREFIX = "random:", "avg:"
 PREFIXES = (HUB_PREFIX, RANDOM_PREFIX, AVERAGE_PREFIX)

@@ -10,8 +10,8 @@ import torch
 from timm.layers import Attention
 from torch import Tensor, nn
 
-from histopick.arrays import Array, Tiles
-from histopick.devices import is_out_of_memory
+from histopick._utils.arrays import Array, Tiles
+from histopick._utils.devices import is_out_of_memory
 from histopick.encoders.placement import autocast, best_device
 from histopick.encoders.vit import Encoder
 from histopick.encoders.wrapped import AnyEncoder, WrappedEncoder

@@ -6,6 +6,7 @@ from typing import Any
 
 import safetensors.torch
 
+from histopick._utils.files import write_together
 from histopick.encoders.architecture import Architecture, ModelSpec
 from histopick.encoders.building import library_of, saved_tensors
 from histopick.encoders.features import Features
@@ -13,7 +14,6 @@ from histopick.encoders.timm_export import as_timm_model
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.encoders.wrapped import WrappedEncoder
-from histopick.files import write_together
 from histopick.schemas.datasets import TILE_SIZE
 
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"

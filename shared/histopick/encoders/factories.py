@@ -14,9 +14,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from histopick._utils.files import digest_of_file
+from histopick._utils.memo import Memo
 from histopick.errors import InputError
-from histopick.files import digest_of_file
-from histopick.memo import Memo
 
 PREFIX, GROUP = "py:", "histopick.models"
 

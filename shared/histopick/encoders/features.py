@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.encoders.containers import DAMAGED, Tensors
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.datasets import Manifest
-from histopick.text import truncated_list
 
 Parts = tuple[str, ...]  # of a path
 
@@ -36,14 +36,14 @@ class Source(NamedTuple):
 
     def is_above(self, folders: Parts) -> bool:
         own = PurePosixPath(self.path)
-        nearest = (self.name, own.name, *[own.parent.name] * bool(own.suffix))
+        nearest = (self.name, own.name, own.parent.name) if own.suffix else (self.name, own.name)
         return bool(folders) and (
             folders[-1] in nearest or bool(own.suffix and own.name in folders)
         )
 
     def file(self, tile: str) -> str:
         is_a_table = self.path.lower().endswith((".csv", ".tsv", ".xlsx", ".parquet"))
-        return posixpath.normpath(posixpath.join(self.path, ".." * is_a_table, tile))
+        return posixpath.normpath(posixpath.join(self.path, ".." if is_a_table else "", tile))
 
 
 class FeatureSpec(BaseModel):

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from histopick._utils.filenames import EPOCH, number_in, numbers_in, step_in
 from histopick.encoders.parts import is_shard_index
-from histopick.filenames import EPOCH, number_in, numbers_in, step_in
 
 _WEIGHTS = re.compile(r".*\.(pth|pt|ckpt|safetensors|pth\.tar)|pytorch_model\.bin", re.I | re.S)
 SHARD = re.compile(r".*-\d{5}-of-\d{5}\.(safetensors|bin)")

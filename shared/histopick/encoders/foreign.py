@@ -14,7 +14,7 @@ from histopick.encoders.layouts import Source
 from histopick.encoders.layouts.dinov3 import PERIODS
 from histopick.encoders.naming import NamedModel, named_models
 from histopick.encoders.readers import VIT_KEY, Read, Reader, Translator, Wrapper, source_at
-from histopick.encoders.statements import Hints, Statements
+from histopick.encoders.sidecars import Hints, SidecarConfig
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError, LimitError
 from histopick.schemas.readings import ReadOptions
@@ -33,7 +33,7 @@ class Found:
 @dataclass(frozen=True)
 class ForeignFile:
     container: Container
-    beside: Statements
+    beside: SidecarConfig
     options: ReadOptions
     version: int
 
@@ -79,16 +79,16 @@ class ForeignFile:
         return {key: t.load() if key.endswith(PERIODS) else t.outline for key, t in tensors}
 
     @cached_property
-    def _statements(self) -> Statements:
+    def _sidecar(self) -> SidecarConfig:
         settings = {**self.beside.settings, **self.container.fields} if self.version > 1 else {}
         return replace(self.beside, settings=settings)
 
     @cached_property
     def _named(self) -> list[NamedModel]:
-        return named_models(self.options.model, self._statements) if self.version > 1 else []
+        return named_models(self.options.model, self._sidecar) if self.version > 1 else []
 
     def _readers(self, failures: list[InputError]) -> Iterator[Reader]:
-        translator = Translator(self._statements, [*self._tensors], self.version)
+        translator = Translator(self._sidecar, [*self._tensors], self.version)
         for named in self._named:
             try:
                 is_plain = named.plain_vit() is not None
@@ -127,11 +127,12 @@ class ForeignFile:
         return found
 
     def _usable_head(self, places: list[str], width: int | None, notes: list[str]) -> str | None:
-        if len(places) != 1:
-            notes += [
+        if len(places) > 1:
+            notes.append(
                 "No projection head is used, since the file has several candidates: "
                 f"{spelt(places)}."
-            ] * bool(places)
+            )
+        if len(places) != 1:
             return None
         try:
             check_head(read_head(under(places[0], self._outlines)), width)

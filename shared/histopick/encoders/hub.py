@@ -15,7 +15,8 @@ HUB_WEIGHTS = (
 def download(repository: str) -> Path:
     for weights in HUB_WEIGHTS:
         shards = weights.removesuffix(".index.json").replace(".", "-*-of-*.")
-        folder = _snapshot(repository, weights, *[shards] * weights.endswith(".json"))
+        patterns = [weights, shards] if weights.endswith(".json") else [weights]
+        folder = _snapshot(repository, *patterns)
         if (folder / weights).is_file():
             return folder / weights
     raise InputError(f"{HUB_PREFIX}{repository} has no model.safetensors or pytorch_model.bin.")

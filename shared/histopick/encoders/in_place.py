@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from histopick._utils.files import digest_of_chunks
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 from histopick.errors import NotFoundError
-from histopick.files import digest_of_chunks
 from histopick.schemas.locations import Location
 from histopick.schemas.readings import Reading
 

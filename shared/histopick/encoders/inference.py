@@ -6,7 +6,7 @@ import re
 from histopick.encoders.architecture import Architecture, checked
 from histopick.encoders.containers import Tensors
 from histopick.encoders.keys import UnreadLayoutError
-from histopick.encoders.statements import Hints
+from histopick.encoders.sidecars import Hints
 from histopick.encoders.weights import lacking
 
 _SHAPING = {"patch_embed.proj.weight": 4, "blocks.0.mlp.fc2.weight": 2}

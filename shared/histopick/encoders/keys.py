@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
+from histopick._utils.text import listed, truncated_list
 from histopick.errors import InputError
-from histopick.text import listed, truncated_list
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def overview(keys: Iterable[str]) -> str:
     """As deep a view of their tree as fits in a message."""
     paths, shown = [key.split(".") for key in keys], list[str]()
     for depth in range(1, 8):
-        level = dict.fromkeys(".".join(p[:depth]) + ".*" * (len(p) > depth) for p in paths)
+        level = dict.fromkeys(".".join(p[:depth]) + (".*" if len(p) > depth else "") for p in paths)
         if shown and len(level) > 12:
             break
         shown = list(level)
@@ -59,7 +59,8 @@ def by_branch(places: list[str], is_averaged: Callable[[str], bool]) -> dict[str
     """The places that fit `student` and `teacher` best; or `model`, if none says either."""
 
     def words(place: str) -> set[str]:
-        return {*re.split(r"[._]", place.lower()), *["average"] * is_averaged(place)}
+        found = set(re.split(r"[._]", place.lower()))
+        return found | {"average"} if is_averaged(place) else found
 
     def stated(place: str) -> str | None:
         is_alone, own = len(places) == 1, words(place)

@@ -13,7 +13,7 @@ from histopick.encoders import factories, hub
 from histopick.encoders.architecture import ModelSpec, checked
 from histopick.encoders.building import skeleton_of, used_arguments
 from histopick.encoders.layouts.base import hints_from
-from histopick.encoders.statements import Hints, Statements, library_config
+from histopick.encoders.sidecars import Hints, SidecarConfig, library_config
 from histopick.encoders.wrapped import WrappedEncoder, pixel_statistics
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE
@@ -87,11 +87,11 @@ class NamedModel:
         return int(size[-1] if isinstance(size, list | tuple) else size)
 
 
-def named_models(model: str | None, statements: Statements) -> list[NamedModel]:
+def named_models(model: str | None, sidecar: SidecarConfig) -> list[NamedModel]:
     """In the order of their claim."""
-    beside, stated = statements.library, statements.pixels()
+    beside, stated = sidecar.library, sidecar.pixels()
     if model:
-        config = _config_of(model, statements)
+        config = _config_of(model, sidecar)
         is_the_same = _name_in(config) == _name_in(beside)  # then that has its arguments too
         config = {**config, **beside} if is_the_same else config
         own = _pixels_in(config)
@@ -101,16 +101,16 @@ def named_models(model: str | None, statements: Statements) -> list[NamedModel]:
     if _name_in(beside):
         pixels = _pixels_in(beside) or stated
         found.append(NamedModel(beside, pixels, bool(pixels)))
-    for name in statements.model_names():
+    for name in sidecar.model_names():
         if timm.is_model(name := name.removeprefix("timm/")) and ":" not in name:
             with suppress(InputError):
-                config = _config_of(f"timm:{name}", statements)
+                config = _config_of(f"timm:{name}", sidecar)
                 # Its trainer need not have used the statistics of timm's own weights.
                 found.append(NamedModel(config, stated or _pixels_in(config), bool(stated)))
     return [named if named.pixels else _with_usual_pixels(named) for named in found]
 
 
-def _config_of(model: str, statements: Statements) -> Config:
+def _config_of(model: str, sidecar: SidecarConfig) -> Config:
     kind, _, name = model.partition(":")
     if kind == "hf":
         if not _name_in(config := library_config(hub.download_configs(name))):
@@ -120,8 +120,8 @@ def _config_of(model: str, statements: Statements) -> Config:
         module = skeleton_of(ModelSpec(kind="factory", name=model)).module
         own = pixel_statistics(module).model_dump(exclude_none=True)
         return {"histopick": {"model": model}, "pretrained_cfg": own}
-    is_stated = name.partition(".")[0] in {n.partition(".")[0] for n in statements.model_names()}
-    arguments = used_arguments(statements.timm_arguments()) if is_stated else {}
+    is_stated = name.partition(".")[0] in {n.partition(".")[0] for n in sidecar.model_names()}
+    arguments = used_arguments(sidecar.timm_arguments()) if is_stated else {}
     spec = checked(ModelSpec, {"kind": "timm", "name": name, "arguments": arguments})
     built: Any = skeleton_of(spec).module
     config = {

@@ -1,13 +1,13 @@
 """Open a checkpoint that the user has named, in the user's own process."""
 
+from histopick._utils.environment import Environment
+from histopick._utils.reporting import Reporter
 from histopick.encoders import factories
 from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
 from histopick.encoders.evidence import corrected, examined
 from histopick.encoders.features import Features
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.weights import EncoderWeights
-from histopick.environment import Environment
-from histopick.reporting import Reporter
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import EncoderSettings
 

@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
+from histopick._utils.filenames import numbers_in
 from histopick.errors import InputError
-from histopick.filenames import numbers_in
 
 DCP_METADATA, DCP_SUFFIX = ".metadata", ".distcp"
 LIBRARY_CONFIGS = ("config.json", "preprocessor_config.json")  # of timm and transformers

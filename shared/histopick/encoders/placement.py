@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
-from histopick.devices import is_out_of_memory
-from histopick.environment import Environment
+from histopick._utils.devices import is_out_of_memory
+from histopick._utils.environment import Environment
 
 CPU = torch.device("cpu")
 SHARED_FROM_BYTES = 2 * 2**30  # more than this process's context and a desktop take

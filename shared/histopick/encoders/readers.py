@@ -13,7 +13,7 @@ from histopick.encoders.inference import depth_of, width_of
 from histopick.encoders.keys import BESIDE_ENCODER, UnreadLayoutError, prefixes, under
 from histopick.encoders.layouts import LAYOUTS, Source, timm, transformers
 from histopick.encoders.naming import NamedModel
-from histopick.encoders.statements import Hints, Statements
+from histopick.encoders.sidecars import Hints, SidecarConfig
 from histopick.encoders.weights import EncoderWeights
 from histopick.schemas.datasets import TILE_SIZE
 
@@ -36,7 +36,7 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True)
 class Translator:
-    statements: Statements
+    sidecar: SidecarConfig
     keys: list[str]  # all of the file's
     version: int
     named: NamedModel | None = None  # a plain ViT, or DINOv3
@@ -62,7 +62,7 @@ class Translator:
             "std": IMAGENET_STD,
         } | found.usual
         stated = {"heads": usual["heads"]} if self._is_size_named(width) else {}
-        stated |= self.statements.hints(width) | found.stated
+        stated |= self.sidecar.hints(width) | found.stated
         if named := self.named:
             self._require_shape(name, named, {"width": width, "depth": depth_of(tensors)})
             stated = _settings_of(named, tensors) | stated
@@ -86,7 +86,7 @@ class Translator:
     def _is_size_named(self, width: int) -> bool:
         """Such as `vit_base`. Trainers differ in the heads of `vit_small`, so that needs more."""
         is_known = self._is_moco or any(re.match(r"(model\.)?teacher\.", k) for k in self.keys)
-        sizes = {re.sub(r"^(vit|deit)_", "", name) for name in self.statements.model_names()}
+        sizes = {re.sub(r"^(vit|deit)_", "", name) for name in self.sidecar.model_names()}
         return any(_WIDTHS.get(size) == width and (size != "small" or is_known) for size in sizes)
 
     def _require_shape(self, name: str, named: NamedModel, shape: Hints) -> None:

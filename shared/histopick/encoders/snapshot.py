@@ -14,7 +14,7 @@ from histopick.encoders.containers import Container
 from histopick.encoders.evidence import examined
 from histopick.encoders.features import Features
 from histopick.encoders.live import settings_of
-from histopick.encoders.statements import Statements
+from histopick.encoders.sidecars import SidecarConfig
 from histopick.encoders.vit import Encoder
 from histopick.encoders.weights import EncoderWeights
 from histopick.encoders.wrapped import (
@@ -38,11 +38,11 @@ def snapshot(model: object, options: ReadOptions, version: int) -> Checkpoint:
         )
     try:
         if isinstance(model, Mapping):
-            return examined(checkpoint_in(Container.of(model), Statements(), options, version))
+            return examined(checkpoint_in(Container.of(model), SidecarConfig(), options, version))
         if isinstance(model, Encoder):
             tensors = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
             return Checkpoint.of(EncoderWeights("model", model.architecture, tensors, {}))
-        beside = Statements(_config_of(model))
+        beside = SidecarConfig(_config_of(model))
         found = checkpoint_in(Container.of(model.state_dict()), beside, options, version)
         shown = {name: settings_of(model, b.place) for name, b in found.branches.items()}
         branches = [_with(shown[name], branch.load()) for name, branch in found.branches.items()]
@@ -56,7 +56,8 @@ def snapshot(model: object, options: ReadOptions, version: int) -> Checkpoint:
         reading = found.reading.model_copy(update={"assumed": assumed})
         return examined(replace(Checkpoint.of(*branches), reading=reading))
     except InputError as error:
-        remedy = " Here, those are set_suite's `model` and `key`." * ("--model" in str(error))
+        names_flags = "--model" in str(error)
+        remedy = " Here, those are set_suite's `model` and `key`." if names_flags else ""
         raise InputError(f"The logged {type(model).__name__}: {error}{remedy}") from None
 
 

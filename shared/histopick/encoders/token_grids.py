@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.encoders.embedding import Embedder
 from histopick.schemas.datasets import TILE_SIZE
 

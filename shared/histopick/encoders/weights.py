@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.encoders.architecture import Architecture, ModelSpec, overridden
 from histopick.encoders.building import encoder_of, is_optional, saved_tensors, skeleton_of
 from histopick.encoders.containers import Tensors
@@ -16,10 +18,8 @@ from histopick.encoders.heads import build_head, check_head
 from histopick.encoders.keys import UnreadLayoutError
 from histopick.encoders.vit import Encoder
 from histopick.encoders.wrapped import AnyEncoder
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.settings import EncoderSettings, Precision
-from histopick.text import truncated_list
 
 
 @dataclass(frozen=True)

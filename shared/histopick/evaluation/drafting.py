@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, StrictBool, field_validator, model_validator
 
+from histopick._utils.reporting import Reporter
 from histopick.datasets import audit
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.listing import Listing, Sample
@@ -18,7 +19,6 @@ from histopick.evaluation.config import evaluation_config, resolve, section_of
 from histopick.evaluation.methods import method_named
 from histopick.evaluation.planning import benchmark_method
 from histopick.evaluation.review import check_data
-from histopick.reporting import Reporter
 from histopick.schemas.common import Request
 from histopick.schemas.datasets import DatasetKind, Index
 from histopick.schemas.readings import NO_OPTIONS, ReadOptions
@@ -82,7 +82,7 @@ class SuiteOptions(Request):
             raise ValueError("give --group-regex or --no-groups, and not both")
         return self
 
-    def laid_over(self, current: Suite | None, name_of: Namer) -> Suite:
+    def merge_into(self, current: Suite | None, name_of: Namer) -> Suite:
         fields = current.model_dump() if current else {}
         fields |= self.model_dump(include={*Suite.model_fields}, exclude_none=True)
         fields |= {name: fields.get(name) or None for name in ("model", "key")}

@@ -8,6 +8,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from histopick._utils.text import truncated_list
 from histopick.datasets.splits import repeated_splits, warnings_of
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE, DatasetKind, Index, Manifest
@@ -15,7 +16,6 @@ from histopick.schemas.selections import Direction, Role
 from histopick.schemas.settings import COMMAND_TABLES, SampleSettings, Settings, SplitSettings
 from histopick.schemas.suites import Scoring
 from histopick.scores.outcome import Outcome
-from histopick.text import truncated_list
 
 GROUP = "histopick.methods"
 CLASS_TOKENS = "class tokens"  # the one stage of work that stored features can serve

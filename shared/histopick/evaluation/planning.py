@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from histopick._utils.files import digest_of
+from histopick._utils.text import truncated_list
 from histopick.datasets.splits import has_folds
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import CLASS_TOKENS, installed, method_named, scoring_of
-from histopick.files import digest_of
 from histopick.schemas.datasets import FOR_MEASUREMENTS, DatasetKind, Manifest
 from histopick.schemas.settings import Precision, SampleSettings
 from histopick.schemas.suites import HELD_OUT, Evaluation, EvaluationSpec, Suite
 from histopick.scores.outcome import WORST_SITE
-from histopick.text import truncated_list
 
 MAGNIFICATION_TOLERANCE = math.sqrt(2)  # halfway to the next power of a microscope
 DEFAULT_METHODS = {
@@ -25,7 +25,7 @@ DEFAULT_METHODS = {
 }
 
 
-class Wanted(NamedTuple):
+class PlannedEvaluation(NamedTuple):
     name: str
     method: str
     dataset: str
@@ -37,13 +37,14 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
     """`manifests` has each dataset that the suite names."""
     settings = suite.settings()
     evaluations = []
-    for wanted in wanted_by(suite, manifests):
+    for wanted in planned_evaluations(suite, manifests):
         method, manifest = method_named(wanted.method), manifests[wanted.dataset]
         data = [shard.blobs() for shard in manifest.shards_for(wanted.settings.tiles)]
         # Rank metrics ignore labels, so the same tiles score once, labelled or not.
         labels = None if method.role == "rank" else [manifest.index, manifest.mpp]
         has_sites, scoring = manifest.about.sites > 1, scoring_of(method)
-        scoring.extras += [WORST_SITE] * (method.by_site and has_sites)
+        if method.by_site and has_sites:
+            scoring.extras += [WORST_SITE]
         uses_sites = method.by_site or getattr(wanted.settings, "unseen_sites", None)
         protocol = EvaluationSpec(
             method=wanted.method,
@@ -123,10 +124,10 @@ def merged_work(stages: Iterable[Mapping[str, int]]) -> dict[str, int]:
     return most
 
 
-def wanted_by(suite: Suite, manifests: Mapping[str, Manifest]) -> list[Wanted]:
+def planned_evaluations(suite: Suite, manifests: Mapping[str, Manifest]) -> list[PlannedEvaluation]:
     settings = resolve(suite.profile, suite.config)
     wanted = [
-        Wanted(metric, metric, suite.tiles, section_of(settings, metric))
+        PlannedEvaluation(metric, metric, suite.tiles, section_of(settings, metric))
         for metric in dict.fromkeys(suite.rank_metrics)
         if method_named(metric, is_rank=True) and suite.tiles
     ]
@@ -138,7 +139,7 @@ def wanted_by(suite: Suite, manifests: Mapping[str, Manifest]) -> list[Wanted]:
             if any(name == other.name for other in wanted):
                 raise InputError(f"Two evaluations would be named {name}. Rename the benchmark.")
             silenced = None if name.startswith(HELD_OUT) else _mismatch(name, mpp, suite.mpp)
-            wanted.append(Wanted(name, method, dataset, variant, silenced))
+            wanted.append(PlannedEvaluation(name, method, dataset, variant, silenced))
     return wanted
 
 

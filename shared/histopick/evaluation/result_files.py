@@ -14,9 +14,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from histopick.arrays import npz_bytes
+from histopick._utils.arrays import npz_bytes
+from histopick._utils.files import atomic_write
 from histopick.errors import DamagedError
-from histopick.files import atomic_write
 from histopick.schemas.charts import CHART_SUFFIX
 from histopick.schemas.settings import Pool
 from histopick.scores.outcome import Outcome

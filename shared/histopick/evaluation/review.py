@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from operator import not_
 
+from histopick._utils.text import listed, truncated_list
 from histopick.datasets.groups import SLIDE_KEYS, known_group
 from histopick.datasets.leaks import identities
 from histopick.errors import InputError
 from histopick.evaluation.config import resolve, section_of
 from histopick.evaluation.methods import method_named
-from histopick.evaluation.planning import wanted_by
+from histopick.evaluation.planning import planned_evaluations
 from histopick.evaluation.scarcity import of_sites, shortages
 from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, Index, Manifest, Shard
 from histopick.schemas.settings import Settings
 from histopick.schemas.suites import HELD_OUT, Suite
 from histopick.tables.names import key
-from histopick.text import listed, truncated_list
 
 
 def review(
@@ -26,7 +26,7 @@ def review(
     settings = resolve(suite.profile, suite.config)
     warnings: list[str] = []
     findings, with_rank_tiles = defaultdict(list), []  # each is said once, of all its benchmarks
-    for name, method_name, dataset, section, silenced in wanted_by(suite, manifests):
+    for name, method_name, dataset, section, silenced in planned_evaluations(suite, manifests):
         method, manifest = method_named(method_name), manifests[dataset]
         warnings += filter(None, [silenced])
         needs_classes = method.role != "rank" and "tiles" not in method.kinds

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from histopick._utils.text import counted, truncated_list
 from histopick.evaluation.methods import Method
 from histopick.schemas.datasets import DatasetKind, Index
 from histopick.scores.bootstrap import FEW_GROUPS
-from histopick.text import counted, truncated_list
 
 # With 20 on each side, an AUC of 0.8 still has a 95% interval of about ±0.14 (Hanley and McNeil).
 PATIENTS_OF_A_CLASS = 20

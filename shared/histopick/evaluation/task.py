@@ -17,18 +17,18 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import nn
 
-from histopick.arrays import Array, npy_bytes
+from histopick._utils.arrays import Array, npy_bytes
+from histopick._utils.devices import explaining_gpu_memory
+from histopick._utils.files import atomic_write, digest_of
+from histopick._utils.prefetch import prefetched
 from histopick.datasets.packed import PackedDataset
 from histopick.datasets.splits import has_folds
-from histopick.devices import explaining_gpu_memory
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features, Source
 from histopick.encoders.placement import best_device
 from histopick.encoders.token_grids import token_grid
 from histopick.errors import HistopickError
 from histopick.evaluation.methods import installed
-from histopick.files import atomic_write, digest_of
-from histopick.prefetch import prefetched
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import EncoderSettings, Precision
 from histopick.schemas.suites import EvaluationSpec

@@ -28,7 +28,7 @@ from histopick.encoders.parts import library_configs, parts_of, trainer_configs
 from histopick.errors import HistopickError, InputError, UnavailableError
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate
-from histopick.wording import headline
+from histopick.selection.wording import headline
 
 ADVICE_EVERY_SECONDS = 5.0
 TASKS = ("benchmarks", "held_out")

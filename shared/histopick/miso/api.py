@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from histopick.environment import Environment
-from histopick.files import scratch_folder
+from histopick._utils.environment import Environment
+from histopick._utils.files import scratch_folder
 from histopick.schemas.miso import ReportCard, miso_settings
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from histopick.arrays import Array
-from histopick.devices import explaining_gpu_memory
+from histopick._utils.arrays import Array
+from histopick._utils.devices import explaining_gpu_memory
+from histopick._utils.text import truncated_list
 from histopick.encoders.placement import best_device
 from histopick.miso import statistics
 from histopick.miso.generator import Generator, Recipe
@@ -24,7 +25,6 @@ from histopick.miso.patches import Patches
 from histopick.miso.rules import RULES, image_scores
 from histopick.miso.sources import Source, bitmap_mask
 from histopick.schemas.miso import Example, ImageRanking, MapName, MisoSettings, ReportCard
-from histopick.text import truncated_list
 
 EXAMPLES_PER_CLASS = {0: 1, 1: 3}
 PICTURE_SIDE = 320

@@ -10,8 +10,8 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
-from histopick.files import digest_of
+from histopick._utils.arrays import Array
+from histopick._utils.files import digest_of
 from histopick.miso import shapes
 from histopick.miso.sources import Source, bitmap_mask, split_by_subject, tissue_pixels
 from histopick.schemas.miso import MisoSettings

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import HistopickError, InputError
 from histopick.miso.maps import Verdicts
 from histopick.miso.networks import watched_layers

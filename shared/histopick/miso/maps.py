@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.miso.patches import Patches
 from histopick.schemas.miso import MapName, MisoSettings
 

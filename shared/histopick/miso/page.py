@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 
-from histopick.files import atomic_write
-from histopick.pages import data_url, render
+from histopick._utils.files import atomic_write
+from histopick.render.pages import data_url, render
 from histopick.schemas.miso import ReportCard
 
 PAGE, DOCUMENT = "report.html", "report.json"

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.schemas.miso import MisoSettings
 
 BACKGROUND_MARGIN = 0.05

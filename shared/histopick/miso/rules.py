@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.miso.patches import Patches
 
 RULES = ("top_20", "mil", "majority", "weighted", "caucus_max", "caucus_majority")

@@ -12,7 +12,7 @@ from scipy.spatial import Delaunay, QhullError
 from scipy.spatial.distance import pdist, squareform
 from scipy.stats import spearmanr
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 
 FIRST_BINS, MOST_POINTS = 50, 250
 STRAIGHT = -0.7  # the cosine between a point's two edges

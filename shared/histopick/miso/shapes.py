@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import InputError
 
 ENLARGEMENT = 10

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from histopick.archives import ArchivePath
-from histopick.arrays import Array
+from histopick._utils.archives import ArchivePath
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.datasets.images import read_image
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.listing import Item, index_of
 from histopick.datasets.splits import Partition, partition
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.miso import MisoSettings
-from histopick.text import truncated_list
 
 TEST_SHARE = 0.2
 GREY_TOLERANCE = 16  # levels between channels, which a JPEG of a grey image may show

@@ -7,7 +7,7 @@ import numpy as np
 from skimage.metrics import structural_similarity
 from sklearn import metrics
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.miso.scagnostics import scagnostic_distance
 from histopick.schemas.miso import Ranking, Summary
 

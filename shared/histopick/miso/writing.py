@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from histopick.files import atomic_write
+from histopick._utils.files import atomic_write
 from histopick.miso.generator import Generator, Recipe
 
 

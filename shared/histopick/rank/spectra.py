@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import scipy.linalg
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import InputError
 
 BLOCK_VALUES = 2**20

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.invalid import describe_invalid
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
+from histopick._utils.text import counted, printable
 from histopick.schemas.common import Digest, FileName, Label, Named, Request
 from histopick.schemas.settings import Count, TilingSettings
 from histopick.schemas.teams import Owned
-from histopick.text import counted, printable
 
 TILE_SIZE = 224
 
@@ -168,7 +168,7 @@ class Manifest(Request):
             return f"{text} held out for evaluation, and {trained:,} to train on"
         if self.kind in ("slides", "bags"):
             text += f", with {counted(sum(shard.count for shard in self.shards), 'tile')}"
-        return text + f" (a sample of {self.count + self.unpacked:,})" * bool(self.unpacked)
+        return f"{text} (a sample of {self.count + self.unpacked:,})" if self.unpacked else text
 
     def bags(self) -> list[list[Shard]]:
         """The shards of each slide, for the kind `slides`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from histopick.text import listed, truncated_list
+from histopick._utils.text import listed, truncated_list
 
 
 def describe_invalid(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from histopick.text import counted
+from histopick._utils.text import counted
 
 JobKind = Literal["evaluate", "embed", "tile", "train", "miso"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]

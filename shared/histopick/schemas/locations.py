@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from histopick.files import state_of
+from histopick._utils.files import state_of
+from histopick._utils.text import printable
 from histopick.schemas.common import Digest, FileName, Request
-from histopick.text import printable
 
 Condition = Literal["unchanged", "changed", "gone", "out_of_sight"]
 PathText = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]+$")]

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt
 
-from histopick.files import digest_of
+from histopick._utils.files import digest_of
+from histopick._utils.text import printable
 from histopick.schemas.common import Digest, FileName, Request
 from histopick.schemas.settings import EncoderSettings
-from histopick.text import printable
 
 # A run keeps the version that it began with, so that its files keep their digests.
 # Version 1 takes no settings from the file itself, or from its trainer's config.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from histopick._utils.text import counted
 from histopick.schemas.charts import CHART_SUFFIX
 from histopick.schemas.common import Digest, Epoch, FileName, Label, Name, Named, Request, Value
 from histopick.schemas.locations import Location
@@ -14,7 +15,6 @@ from histopick.schemas.selections import Advice, AliasName, Axis, Direction, Pic
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import Evaluation, Suite
 from histopick.schemas.teams import Owned
-from histopick.text import counted
 
 RunOrder = Literal["oldest", "newest", "name"]
 

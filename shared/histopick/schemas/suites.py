@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from histopick.files import digest_of
+from histopick._utils.files import digest_of
 from histopick.schemas.common import Name, Reference, Request
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import (
@@ -96,7 +96,7 @@ class Suite(ReadOptions):
         stated = {key: value for key, value in self.config.items() if value is not None}
         return self.model_copy(update={"config": overlaid(settings, stated)})
 
-    def settled(
+    def with_pinned_defaults(
         self, pool: Pool, repeats: int | None = None, *, mixed_precision: bool = True
     ) -> tuple[Self, Precision]:
         """With what a run decides once, and keeps even when our defaults change."""

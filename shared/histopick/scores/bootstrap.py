@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 
 RESAMPLES = 200
 FEW_GROUPS = 10

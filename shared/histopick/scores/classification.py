@@ -5,7 +5,7 @@ import math
 import numpy as np
 from sklearn import metrics
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.scores.scorer import Metric, PerItem, Weighted, weighted_mean
 
 CALIBRATION_BINS = 15

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import Array, as_array
+from histopick._utils.arrays import Array, as_array
 from histopick.errors import InputError
 
 

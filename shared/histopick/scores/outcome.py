@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.schemas.charts import Chart
 
 # In `details`: the main score at each site, or None where it has none. Then the worst is a score.

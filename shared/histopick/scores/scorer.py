@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.scores.bootstrap import resamples
 from histopick.scores.outcome import BY_SITE, Outcome
 

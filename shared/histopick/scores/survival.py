@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import as_array
+from histopick._utils.arrays import as_array
 from histopick.errors import InputError
 
 BLOCK_PAIRS = 2**22

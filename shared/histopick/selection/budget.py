@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.selections import BENCHMARK_ROLES, Axis, ColumnNames, TableOptions
 from histopick.tables.reading import read_table
@@ -84,8 +84,8 @@ def _upper_bound(epochs: Array, means: Array) -> Array:
     inverse = np.linalg.inv(prior[known] + np.eye(known.sum()))
     centred = means[known] - means[known].mean()
     noise = np.sqrt(centred @ inverse @ centred / (known.sum() - 1))
-    doubt = np.sqrt((prior.max() - ((prior @ inverse) * prior).sum(axis=1)).clip(min=0))
-    return np.asarray(prior @ inverse @ centred + UCB_BETA * noise * doubt)
+    std = np.sqrt((prior.max() - ((prior @ inverse) * prior).sum(axis=1)).clip(min=0))
+    return np.asarray(prior @ inverse @ centred + UCB_BETA * noise * std)
 
 
 def _benchmarks(table: MetricTable) -> list[Column]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from histopick._utils.text import listed, truncated_list
 from histopick.schemas.selections import Pick
 from histopick.selection.dual_metric import min_max
 from histopick.selection.posterior import Posterior
 from histopick.tables.table import MetricTable
-from histopick.text import listed, truncated_list
 
 COLLAPSED_SHARE = 0.5  # of a rank metric's best so far
 COLLAPSED_ALPHA = 1  # further from 1 than its best so far
@@ -89,6 +89,6 @@ def _cause(posterior: Posterior, pick: Pick, epoch: int) -> str:
     ]:
         return f"since it gives no vote to {listed(unheard, 3)}, where {recommended} is better"
     place = {e: int(np.abs(posterior.epochs - e).argmin()) for e in (pick.epoch, epoch)}
-    gain, doubt = (each[place[pick.epoch]] for each in posterior.mean_gain(over=place[epoch]))
-    why = "could be noise" if gain <= doubt else "is too small to give up later training for"
+    gain, std = (each[place[pick.epoch]] for each in posterior.mean_gain(over=place[epoch]))
+    why = "could be noise" if gain <= std else "is too small to give up later training for"
     return f"since it takes scores as they are, though the lead over {recommended} on {ahead} {why}"

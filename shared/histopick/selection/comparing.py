@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from histopick.files import digest_of
+from histopick._utils.files import digest_of
+from histopick._utils.text import truncated_list
 from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Series
 from histopick.schemas.selections import BENCHMARK_ROLES, Estimate
 from histopick.selection.curves import Curves
@@ -14,7 +15,6 @@ from histopick.selection.selecting import make_selection, standard_errors
 from histopick.tables import names
 from histopick.tables.percent import AS_PERCENTAGES, in_fractions
 from histopick.tables.table import Column, MetricTable
-from histopick.text import truncated_list
 
 
 class Headings:

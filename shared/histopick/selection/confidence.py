@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import truncated_list
 from histopick.schemas.selections import Confidence
 from histopick.selection.curves import LEAST_POINTS, Curves
 from histopick.selection.pick_inputs import PickInputs
 from histopick.tables.table import Column
-from histopick.text import truncated_list
 
 MOST_ROWS = 5000
 REPEATS, AT_ONCE = 200, 10  # more at once would only take memory, on a long table

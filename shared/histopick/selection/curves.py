@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick.selection.gaussian_process import Points, regress
 from histopick.selection.noise import KnownNoise
-from histopick.selection.regression import Points, regress
 from histopick.selection.votes import scale_of
 from histopick.tables.table import Column, MetricTable
 

@@ -1,4 +1,4 @@
-"""The entrants' mean scores, and the covariance of their errors.
+"""The candidates' mean scores, and the covariance of their errors.
 
 An error that runs share, such as the luck of one test set, cancels in their differences.
 """
@@ -9,9 +9,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.selection.curves import LEAST_POINTS, Curve
-from histopick.selection.entrants import Entrant, Field
+from histopick.selection.run_set import RunCandidate, RunSet
 from histopick.tables.companions import deviations
 from histopick.tables.table import Column
 
@@ -21,28 +21,28 @@ ASSUMED_ERROR = 0.01  # of a score, where a few points with no standard error ar
 
 @dataclass(frozen=True)
 class Score:
-    """Of one entrant, on one benchmark."""
+    """Of one candidate, on one benchmark."""
 
-    entrant: Entrant
+    candidate: RunCandidate
     column: Column
 
     @property
     def curve(self) -> Curve:
-        return self.entrant.posterior.curves[self.column]
+        return self.candidate.posterior.curves[self.column]
 
     @property
     def place(self) -> int:
         """Among the checkpoints that have it."""
-        return int(self.column.known[: self.entrant.row].sum())
+        return int(self.column.known[: self.candidate.row].sum())
 
     @property
     def measured(self) -> float:
-        return float(self.column.values[self.entrant.row])
+        return float(self.column.values[self.candidate.row])
 
     @property
     def smoothed(self) -> float:
         """Its neighbours take the luck out of having been chosen."""
-        return float(self.curve.mean_at(np.array([self.entrant.recommended.epoch]))[0])
+        return float(self.curve.mean_at(np.array([self.candidate.recommended.epoch]))[0])
 
     @property
     def is_assumed(self) -> bool:
@@ -54,7 +54,7 @@ class Score:
         """Its deviations on the resampled test sets, which every run of its protocol shares."""
         if self.column.resampled is None:
             return np.zeros(0)
-        row = [self.entrant.row]
+        row = [self.candidate.row]
         return np.asarray(deviations(self.column.resampled[:, row], self.column.values[row])[0])
 
     def variance(self, *, smoothed: bool) -> float:
@@ -74,9 +74,9 @@ class Score:
             return float(max(own + curve.scatter**2, least))
         # What of a stated error does not show between checkpoints is common to them, and stays.
         visible = np.square(
-            values - curve.mean_at(np.array(self.entrant.table.epochs)[self.column.known])
+            values - curve.mean_at(np.array(self.candidate.table.epochs)[self.column.known])
         )
-        spread = curve.spread_at(np.array([self.entrant.recommended.epoch]))
+        spread = curve.spread_at(np.array([self.candidate.recommended.epoch]))
         return float(np.square(spread).sum() + max(0, own - visible.sum() / (len(values) - 2)))
 
 
@@ -86,28 +86,28 @@ class Differences:
     The datasets' errors are taken as independent, unless seeds or folds show how they move.
     """
 
-    def __init__(self, field: Field, *, smoothed: bool) -> None:
+    def __init__(self, run_set: RunSet, *, smoothed: bool) -> None:
         self.scores = [
-            [Score(e, e.columns[name]) for e in field.entrants] for name in field.benchmarks
+            [Score(e, e.columns[name]) for e in run_set.candidates] for name in run_set.benchmarks
         ]
-        # (benchmarks, entrants), each in its own unit.
+        # (benchmarks, candidates), each in its own unit.
         self.values = np.array(
             [
                 [s.column.sign * (s.smoothed if smoothed else s.measured) for s in row]
                 for row in self.scores
             ]
         )
-        votes = field.votes
+        votes = run_set.votes
         self.unit, self.means = votes.unit, votes.mean(self.values / votes.units[:, None])
         each = np.array([_covariance(row, smoothed) for row in self.scores])
         self.covariance = votes.variance(each / votes.units[:, None, None] ** 2)
-        if replicated := [n for n, e in enumerate(field.entrants) if e.replicates]:
-            spread = _between_replicates([field.entrants[n] for n in replicated], field)
+        if replicated := [n for n, e in enumerate(run_set.candidates) if e.replicates]:
+            spread = _between_replicates([run_set.candidates[n] for n in replicated], run_set)
             own = replicated, replicated
             self.covariance[own] = np.maximum(self.covariance[own], spread)
 
-    def from_entrant(self, base: int, level: float) -> Array:
-        """(entrants, 3): each one's difference from that one, and the ends of its interval."""
+    def from_candidate(self, base: int, level: float) -> Array:
+        """(candidates, 3): each one's difference from that one, and the ends of its interval."""
         shared, apart = self.covariance[base], self.means - self.means[base]
         reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(
             (self.covariance.diagonal() - 2 * shared + shared[base]).clip(min=0)
@@ -123,25 +123,25 @@ def _covariance(scores: Sequence[Score], smoothed: bool) -> Array:
     return np.asarray(np.diag(variances) + np.array(shared) @ np.array(shared).T)
 
 
-def _between_replicates(entrants: list[Entrant], field: Field) -> Array:
+def _between_replicates(candidates: list[RunCandidate], run_set: RunSet) -> Array:
     """Of the mean score. One spread serves all, since a run's own few seeds may agree by chance."""
     residuals = []
-    for entrant in entrants:
-        columns = [entrant.columns[name] for name in field.benchmarks]
+    for candidate in candidates:
+        columns = [candidate.columns[name] for name in run_set.benchmarks]
         apart = [
             [
-                c.sign * (c.replicates.get(n, c.values) - c.values)[entrant.row]
-                for n in entrant.replicates
+                c.sign * (c.replicates.get(n, c.values) - c.values)[candidate.row]
+                for n in candidate.replicates
             ]
             for c in columns
         ]
-        residuals.append(field.votes.mean(np.nan_to_num(apart) / field.votes.units[:, None]))
+        residuals.append(run_set.votes.mean(np.nan_to_num(apart) / run_set.votes.units[:, None]))
     counts, (labels, *others) = (
         np.array([*map(len, residuals)]),
-        {tuple(e.replicates) for e in entrants},
+        {tuple(e.replicates) for e in candidates},
     )
     freedom = (counts - 1).sum()
-    if len(entrants) > 1 and not others and labels[0].startswith("fold"):
+    if len(candidates) > 1 and not others and labels[0].startswith("fold"):
         residuals = [*(residuals - np.mean(residuals, axis=0))]  # a hard fold is so for every run
         freedom -= counts[0] - 1
     widening = 1 + 1.21 / freedom + 1.5 / freedom**2 + 2.8 / freedom**3.8  # Student's t over z

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 
 # Sums that are equal on paper can differ in their last bits. They are ties.
 TIE = 1e-9

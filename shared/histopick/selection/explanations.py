@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from histopick._utils.text import listed
 from histopick.selection.posterior import Posterior
 from histopick.tables.names import rivals
-from histopick.text import listed
 
 LEAST_CHANGE = 0.05  # of a diagnostic, both of which run up to 1
 # Which way is worse, whether it bears on dense tasks or on the others, and what that suggests.

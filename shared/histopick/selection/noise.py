@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.tables.companions import MOST_CORRELATION, deviations, paired_variance
 from histopick.tables.table import Column
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.schemas.selections import PickName, Role
 from histopick.selection import dual_metric
 from histopick.selection.curves import LEAST_POINTS, Curves

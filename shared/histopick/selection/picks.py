@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from histopick._utils.text import truncated_list
 from histopick.schemas.selections import Candidate, Exclusion, Pick, PickName
 from histopick.selection.curves import LEAST_POINTS
 from histopick.selection.pick_inputs import PickInputs
 from histopick.tables.table import MetricTable
-from histopick.text import truncated_list
 
 
 def pick_of(inputs: PickInputs, *, smooth: bool) -> Pick:

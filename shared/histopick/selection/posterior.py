@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import listed, truncated_list
 from histopick.selection.curves import Curves, root_of
 from histopick.selection.votes import Votes, copies_in
 from histopick.tables.table import Column, complete_rows
-from histopick.text import listed, truncated_list
 
 MOST_CANDIDATES = 250  # of a longer run, so many are looked at, evenly spread
 DRAWS = 2000

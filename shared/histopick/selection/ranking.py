@@ -6,11 +6,11 @@ from typing import NamedTuple
 from histopick.errors import InputError
 from histopick.schemas.selections import Estimate
 from histopick.selection.differences import Differences
-from histopick.selection.entrants import Field
+from histopick.selection.run_set import RunSet
 from histopick.selection.selecting import make_selection
 from histopick.selection.verdict import Verdict
+from histopick.selection.wording import among_runs, headline
 from histopick.tables.table import MetricTable
-from histopick.wording import among_runs, headline
 
 
 class Ranking(NamedTuple):
@@ -20,16 +20,16 @@ class Ranking(NamedTuple):
 
 
 def rank(tables: Mapping[str, MetricTable], *, from_first: bool = False) -> Ranking:
-    if len((field := Field.of(tables)).entrants) < 2:
+    if len((run_set := RunSet.of(tables)).candidates) < 2:
         return Ranking({}, None, [])
     try:
-        verdict, measured = Verdict(field), Differences(field, smoothed=False)
+        verdict, measured = Verdict(run_set), Differences(run_set, smoothed=False)
     except InputError as error:
         return Ranking({}, None, [str(error)])
-    order = [*range(len(field.entrants))] if from_first else verdict.order.tolist()
-    rows = measured.from_entrant(order[0], 0.95)[order]
+    order = [*range(len(run_set.candidates))] if from_first else verdict.order.tolist()
+    rows = measured.from_candidate(order[0], 0.95)[order]
     differences = {
-        field.entrants[n].run: Estimate(value=value, low=low, high=high)
+        run_set.candidates[n].run: Estimate(value=value, low=low, high=high)
         for n, (value, low, high) in zip(order, rows, strict=True)
     }
     selection = verdict.applied_to(make_selection(verdict.best.table, assess=False))

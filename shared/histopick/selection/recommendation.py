@@ -4,11 +4,11 @@ from statistics import NormalDist
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import listed
 from histopick.schemas.selections import Recommendation, Verdict
 from histopick.selection.explanations import conflict, diagnoses
 from histopick.selection.posterior import Posterior
-from histopick.text import listed
 
 INTERVAL = NormalDist().inv_cdf(0.95)  # standard deviations, on either side
 LEAST_GAIN = 0.002
@@ -19,10 +19,10 @@ LOOK_BACK = 2 / 3  # of a candidate's epoch
 
 
 def recommend(posterior: Posterior) -> Recommendation:
-    gain, doubt = posterior.mean_gain()
-    is_supported = (gain > doubt) & (gain - _penalty(posterior) > LEAST_GAIN)
+    gain, std = posterior.mean_gain()
+    is_supported = (gain > std) & (gain - _penalty(posterior) > LEAST_GAIN)
     place = int(np.where(is_supported, gain, -np.inf).argmax()) if is_supported.any() else -1
-    low, high = gain[place] - INTERVAL * doubt[place], gain[place] + INTERVAL * doubt[place]
+    low, high = gain[place] - INTERVAL * std[place], gain[place] + INTERVAL * std[place]
     verdict: Verdict = "keep_final" if place == -1 else "clear" if low > 0 else "likely"
 
     table, units, epoch = posterior.curves.table, posterior.units, int(posterior.epochs[place])
@@ -54,9 +54,9 @@ def _ties(posterior: Posterior, place: int) -> list[int]:
     that measures as high as the recommended one, or is ahead of a tied one by both counts.
     """
     epochs, measured = posterior.curves.epochs[posterior.rows], posterior.measured
-    gain, doubt = (np.interp(epochs, posterior.epochs, a) for a in posterior.mean_gain(over=place))
-    is_tied = gain + doubt >= -ROUNDING
-    is_tied[-1] = gain[-1] + INTERVAL * doubt[-1] >= -ROUNDING
+    gain, std = (np.interp(epochs, posterior.epochs, a) for a in posterior.mean_gain(over=place))
+    is_tied = gain + std >= -ROUNDING
+    is_tied[-1] = gain[-1] + INTERVAL * std[-1] >= -ROUNDING
     # The ends of a curve are its least certain parts, which must not tie the first checkpoint
     # when the last is ahead of it, and yet surely worse than the recommended one.
     if not is_tied[-1]:
@@ -101,7 +101,7 @@ def _changes(posterior: Posterior, place: int) -> str:
 
 
 def _why_final(posterior: Posterior) -> str:
-    gain, doubt = posterior.mean_gain()
+    gain, std = posterior.mean_gain()
     if len(gain) == 1:
         return "It is the only checkpoint with benchmark scores."
     if not any(np.ptp(column.values[posterior.rows]) for column in posterior.benchmarks):
@@ -111,7 +111,7 @@ def _why_final(posterior: Posterior) -> str:
     leads = f"On the fitted curves, {posterior.curves.table.axis} {posterior.epochs[best]} leads"
     if gain[best] <= ROUNDING:
         return "No earlier checkpoint is expected to score better."
-    if gain[best] <= doubt[best]:
+    if gain[best] <= std[best]:
         return f"{leads}, but by no more than the noise."
     if gain[best] <= LEAST_GAIN:
         return f"{leads}, but by too little to matter."

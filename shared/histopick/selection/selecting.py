@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from histopick._utils.text import listed, truncated_list
 from histopick.errors import InputError
 from histopick.schemas.selections import Columns, Selection
 from histopick.schemas.suites import HELD_OUT
@@ -16,7 +17,6 @@ from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
 from histopick.tables.companions import stderr_of_mean
 from histopick.tables.table import MetricTable
-from histopick.text import listed, truncated_list
 
 
 def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = True) -> Selection:

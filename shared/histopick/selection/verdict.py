@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import listed, truncated_list
 from histopick.schemas.selections import Selection, Standing
 from histopick.schemas.suites import HELD_OUT
 from histopick.selection.differences import ASSUMED_ERROR, Differences
-from histopick.selection.entrants import Entrant, Field
+from histopick.selection.run_set import RunCandidate, RunSet
 from histopick.selection.selecting import standard_errors
 from histopick.tables.table import MetricTable
-from histopick.text import listed, truncated_list
 
 
 class Verdict:
-    def __init__(self, field: Field) -> None:
-        self.field, self.differences = field, Differences(field, smoothed=True)
+    def __init__(self, run_set: RunSet) -> None:
+        self.run_set, self.differences = run_set, Differences(run_set, smoothed=True)
         self.order = np.argsort(-self.differences.means, kind="stable")
-        self.ranked: list[Entrant] = [field.entrants[n] for n in self.order]
+        self.ranked: list[RunCandidate] = [run_set.candidates[n] for n in self.order]
 
     @property
-    def best(self) -> Entrant:
+    def best(self) -> RunCandidate:
         return self.ranked[0]
 
     def applied_to(self, selection: Selection) -> Selection:
@@ -31,7 +31,7 @@ class Verdict:
         standings, rival = self._standings(), self.ranked[1]
         low, high = (-end for end in reversed(standings[1].difference_interval))
         ahead, behind = (self.differences.values[:, n] for n in self.order[:2])
-        names = [self.best.columns[name].name for name in self.field.benchmarks]
+        names = [self.best.columns[name].name for name in self.run_set.benchmarks]
         is_clear = all(standing.difference_interval[1] < 0 for standing in standings[1:])
         changes = {
             "run": self.best.run,
@@ -60,27 +60,32 @@ class Verdict:
         Of two contenders either may lead by luck, which takes 95%. Among more, the runner-up is
         itself the best of several, and 90% is enough.
         """
-        rest = self.differences.from_entrant(self.order[1], 0.9)[self.order[2:]]
+        rest = self.differences.from_candidate(self.order[1], 0.9)[self.order[2:]]
         return 0.9 if (rest[:, 2] > 0).any() else 0.95
 
     def _standings(self) -> list[Standing]:
-        behind = self.differences.from_entrant(self.order[0], self._level())
+        behind = self.differences.from_candidate(self.order[0], self._level())
         shown = {
             name: column.name
             for name, column in self.best.columns.items()
-            if self.field.is_alike(name)
+            if self.run_set.is_alike(name)
             and (
-                name in self.field.benchmarks or column.role == "rank" or name.startswith(HELD_OUT)
+                name in self.run_set.benchmarks
+                or column.role == "rank"
+                or name.startswith(HELD_OUT)
             )
         }
         standings = []
-        for entrant, (difference, low, high) in zip(self.ranked, behind[self.order], strict=True):
-            own = {spelling: entrant.columns[name].name for name, spelling in shown.items()}
-            table, errors = entrant.table.to_columns(), standard_errors(entrant.posterior.curves)
+        for candidate, (difference, low, high) in zip(self.ranked, behind[self.order], strict=True):
+            own = {spelling: candidate.columns[name].name for name, spelling in shown.items()}
+            table, errors = (
+                candidate.table.to_columns(),
+                standard_errors(candidate.posterior.curves),
+            )
             standings.append(
                 Standing(
-                    **dict(entrant.recommended) | {"run": entrant.run},
-                    axis=entrant.table.axis,
+                    **dict(candidate.recommended) | {"run": candidate.run},
+                    axis=candidate.table.axis,
                     difference=difference,
                     difference_interval=(low, high),
                     table={"epoch": table["epoch"]} | {n: table[c] for n, c in own.items()},
@@ -90,7 +95,7 @@ class Verdict:
         return standings
 
     def limits(self) -> Iterator[str]:
-        yield from self.field.warnings()
+        yield from self.run_set.warnings()
         every = [score for row in self.differences.scores for score in row]
         if assumed := dict.fromkeys(score.column.name for score in every if score.is_assumed):
             yield (
@@ -102,10 +107,10 @@ class Verdict:
     def _warnings(self, of_the_best: list[str]) -> Iterator[str]:
         yield from self.limits()
         runs = defaultdict(list)
-        for entrant in self.ranked:
-            own = [*entrant.table.warnings, *entrant.posterior.assumptions()]
-            for warning in dict.fromkeys(of_the_best if entrant is self.best else own):
-                runs[warning].append(entrant.run)
+        for candidate in self.ranked:
+            own = [*candidate.table.warnings, *candidate.posterior.assumptions()]
+            for warning in dict.fromkeys(of_the_best if candidate is self.best else own):
+                runs[warning].append(candidate.run)
         for warning, names in runs.items():
             yield (
                 warning if len(names) == len(self.ranked) else f"{truncated_list(names)}: {warning}"
@@ -119,7 +124,8 @@ def _tied(standings: list[Standing]) -> list[str]:
 
 def _trades_in_words(names: list[str], gains: Array, rival: str) -> str:
     ahead, behind = (listed(np.array(names)[which], 3) for which in (gains > 0, gains < 0))
-    return f"It is ahead of {rival} on {ahead}" + f", and behind on {behind}" * bool(behind) + "."
+    lead = f"It is ahead of {rival} on {ahead}"
+    return f"{lead}, and behind on {behind}." if behind else f"{lead}."
 
 
 def choose(
@@ -128,11 +134,11 @@ def choose(
     """`selection_of` gives one run's own."""
     if len(tables) == 1:
         return selection_of(next(iter(tables)))
-    field = Field.of(tables)
-    if len(field.entrants) > 1:
-        return (verdict := Verdict(field)).applied_to(selection_of(verdict.best.run))
-    run = field.entrants[0].run if field.entrants else next(iter(tables))
+    run_set = RunSet.of(tables)
+    if len(run_set.candidates) > 1:
+        return (verdict := Verdict(run_set)).applied_to(selection_of(verdict.best.run))
+    run = run_set.candidates[0].run if run_set.candidates else next(iter(tables))
     selection = selection_of(run)
     selection.run = run
-    selection.warnings += field.warnings() if field.entrants else ()
+    selection.warnings += run_set.warnings() if run_set.candidates else ()
     return selection

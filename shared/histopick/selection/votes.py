@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.tables import names
 from histopick.tables.table import Column
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from histopick._utils.files import digest_of, entries, fingerprint, is_file, walk
+from histopick._utils.text import truncated_list
 from histopick.datasets.columns import (
     FIRST_ROW_COUNTS,
     PATH_KEYS,
@@ -25,13 +27,11 @@ from histopick.datasets.listing import (
 )
 from histopick.datasets.slide_files import SLIDE_SUFFIXES, find_slides
 from histopick.errors import InputError
-from histopick.files import digest_of, entries, fingerprint, is_file, walk
 from histopick.schemas.datasets import ColumnRole, Origin
 from histopick.schemas.slides import Coordinates, Regions
 from histopick.slides import regions
 from histopick.tables import names
 from histopick.tables.records import Header, Records, read_records
-from histopick.text import truncated_list
 
 CLAM_LOG = "process_list_autogen.csv"
 

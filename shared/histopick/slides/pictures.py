@@ -5,7 +5,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.datasets import jpeg
 from histopick.datasets.images import read_image
 from histopick.slides.places import Place

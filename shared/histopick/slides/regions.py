@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
 from histopick.datasets.outlines import ASAP, annotations, vertices_of
 from histopick.datasets.slide import Slide
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.slides import Region, Regions
 from histopick.slides.tissue import LEAST_SHARE, shares

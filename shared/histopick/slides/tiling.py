@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from histopick._utils.files import digest_of
 from histopick.datasets import jpeg
 from histopick.datasets.decoding import THREADS
 from histopick.datasets.slide import Slide
 from histopick.errors import InputError
-from histopick.files import digest_of
 from histopick.schemas.datasets import TILE_SIZE, Shard
 from histopick.schemas.slides import Coordinates, Regions, TileSettings, TilingResult
 from histopick.slides.pictures import thumbnail

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 
 # Otsu's method splits any picture in two, also one that is all glass or all tissue.
 SATURATION_BOUNDS = (15, 40)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from histopick import filenames
+from histopick._utils import filenames
 from histopick.errors import InputError
 from histopick.schemas.selections import Axis
 from histopick.tables import names

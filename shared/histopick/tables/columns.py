@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError
 from histopick.schemas.selections import Role, TableOptions
 from histopick.tables import companions, names
 from histopick.tables.table import Column, Stated
-from histopick.text import truncated_list
 
 
 def make_columns(values: Mapping[str, Array], stated: Stated) -> dict[str, Column]:

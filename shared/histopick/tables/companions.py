@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 
 STDERR, PAIRED, CORRELATION = "_stderr", "_stderr_paired", "_stderr_correlation"
 MOST_CORRELATION, FITTING_ROUNDS = 0.999, 8

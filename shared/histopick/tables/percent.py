@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.errors import InputError
 from histopick.schemas.selections import BENCHMARK_ROLES
 from histopick.tables import names

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError
 from histopick.schemas.common import MAX_EPOCH, MAX_VALUE
 from histopick.schemas.selections import BENCHMARK_ROLES, Axis, TableOptions
@@ -19,7 +20,6 @@ from histopick.tables.numbers import DecimalMark, decimal_mark, parse_number
 from histopick.tables.records import Header, Records, read_records, records_from_columns
 from histopick.tables.replicates import averaged
 from histopick.tables.table import MetricTable, Stated
-from histopick.text import truncated_list
 
 EPOCH_KEYS = ("epoch", "epochs")
 STEP_KEYS = ("step", "global_step", "trainer_global_step", "steps", "iteration", "iter")

@@ -14,11 +14,11 @@ from typing import Any
 import charset_normalizer
 from python_calamine import CalamineError, CalamineWorkbook
 
-from histopick.archives import on_disk
-from histopick.environment import check_limit
+from histopick._utils.archives import on_disk
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError, from_os_error
 from histopick.tables import names
-from histopick.text import truncated_list
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 PARQUET_SUFFIXES = (".parquet", ".pq")

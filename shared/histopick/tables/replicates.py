@@ -6,13 +6,13 @@ from itertools import compress
 
 import numpy as np
 
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError
 from histopick.schemas.selections import BENCHMARK_ROLES
 from histopick.tables import companions, names
 from histopick.tables.axes import FOOTERS
 from histopick.tables.columns import make_columns, standard_errors
 from histopick.tables.table import MetricTable
-from histopick.text import truncated_list
 
 SHORT = 0.75  # of the longest. A seed that ends before is left out, or it would end the others too
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
+from histopick._utils.text import truncated_list
 from histopick.schemas.selections import TableOptions
 from histopick.tables import names
 from histopick.tables.records import Records
 from histopick.tables.shapes import SHAPE_KEYS
-from histopick.text import truncated_list
 
 RUN_KEYS = ("run", "run_name", "experiment", "model", "branch", "run_id")
 REPLICATE_KEYS = ("seed", "fold")

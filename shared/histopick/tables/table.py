@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
 from histopick.schemas.selections import BENCHMARK_ROLES, Axis, Columns, Direction, Role
 
 

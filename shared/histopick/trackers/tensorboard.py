@@ -15,7 +15,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_ndarray
 
-from histopick.files import atomic_write
+from histopick._utils.files import atomic_write
 from histopick.trackers.base import EVENT_FILES, PREFIX, Points, Row, Summary, Tracker, rows_of
 
 Point = tuple[str, int, float]  # its tag, step and value

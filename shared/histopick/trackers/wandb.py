@@ -8,8 +8,8 @@ from pathlib import Path
 import wandb
 from pydantic import BaseModel
 
+from histopick._utils.memo import Memo
 from histopick.errors import HistopickError, InputError
-from histopick.memo import Memo
 from histopick.trackers.base import PREFIX, Points, Row, Summary, Tracker
 
 # W&B's own step may only rise, so it would drop a score that arrives late.

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from histopick._utils.files import as_paths, digest_of
 from histopick.client import Client
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
@@ -11,7 +12,6 @@ from histopick.client.scan import CheckpointScan, SavedEpoch, default_run_name
 from histopick.encoders.discovery import AVERAGE_PREFIX, PREFIXES, STORED, find_one_checkpoint
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError, NotFoundError
-from histopick.files import as_paths, digest_of
 from histopick.schemas.comparisons import Comparison
 from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import Suite

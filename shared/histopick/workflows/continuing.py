@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from histopick._utils.files import digest_of_chunks
+from histopick._utils.text import counted, listed
 from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.encoders.architecture import Architecture
@@ -15,12 +17,10 @@ from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.opening import open_branch, open_checkpoint
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import InputError
-from histopick.files import digest_of_chunks
 from histopick.schemas.readings import Reading, ReadOptions
 from histopick.schemas.settings import overlaid
 from histopick.schemas.suites import Suite
 from histopick.schemas.training import Init, ModelSettings, TrainSettings
-from histopick.text import counted, listed
 
 HEAD_EPOCHS = 1  # a random head's gradients would undo what the encoder has learnt
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from histopick._utils.devices import has_gpu
+from histopick._utils.environment import Environment
 from histopick.client.api import Api
-from histopick.devices import has_gpu
-from histopick.environment import Environment
 from histopick.evaluation import planning
 from histopick.evaluation.result_files import ResultFiles
 from histopick.schemas.datasets import Shard
@@ -65,7 +65,7 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
     pool = settings.pool or (run and run.pool) or _default_pool(api)
     mixed = run.mixed_precision if run else True
-    suite, precision = draft.suite.settled(
+    suite, precision = draft.suite.with_pinned_defaults(
         pool, run.repeats if run else None, mixed_precision=mixed
     )
     evaluations = planning.plan(suite, manifests, precision)
@@ -116,9 +116,9 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     if not jobs:
         return DryRun(jobs=[], disk_bytes=disk, seconds=0, problems=scan.problems)
 
-    from histopick.benchmarks.costs import measure_costs  # these bring torch
     from histopick.encoders.checkpoint import read_checkpoint
     from histopick.encoders.weights import EncoderWeights
+    from histopick.methods.costs import measure_costs  # these bring torch
 
     computing = JOB_SECONDS * len(jobs)
     first = read_checkpoint(epochs[0].file.path, None, scan.options, version=scan.version)

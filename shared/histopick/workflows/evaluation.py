@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from histopick._utils.files import as_path, as_paths
 from histopick.client import Client
 from histopick.client.api import Api
 from histopick.client.tracking import mirrored
 from histopick.errors import InputError
 from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
-from histopick.files import as_path, as_paths
+from histopick.render.views import Selection
 from histopick.schemas.selections import Axis, SelectionRequest
 from histopick.trackers import trackers_at
-from histopick.views import Selection
 from histopick.workflows.averages import add_averages
 from histopick.workflows.dry_run import DryRun, estimate_cost
 from histopick.workflows.execution import ExecutionOptions

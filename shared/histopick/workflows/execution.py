@@ -8,13 +8,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StrictBool, field_validator
 
+from histopick._utils.devices import usable_devices
+from histopick._utils.files import as_path, as_paths
+from histopick._utils.memo import Memo
 from histopick.client.api import Api
-from histopick.devices import usable_devices
 from histopick.errors import InputError, from_os_error
 from histopick.evaluation.drafting import absolute
 from histopick.evaluation.result_files import ResultFiles
-from histopick.files import as_path, as_paths
-from histopick.memo import Memo
 from histopick.schemas.common import Request
 from histopick.schemas.selections import Axis
 from histopick.schemas.settings import Pool

@@ -6,6 +6,8 @@ from typing import get_args
 
 from pydantic import BaseModel
 
+from histopick._utils.files import as_path
+from histopick._utils.text import listed
 from histopick.client import Client
 from histopick.client.aliases import resolver, stored_checkpoint
 from histopick.client.rescoring import heads_in_stored_weights
@@ -15,11 +17,9 @@ from histopick.encoders.discovery import AVERAGE_PREFIX, find_one_checkpoint
 from histopick.encoders.export import FILES
 from histopick.encoders.export import export as write_export
 from histopick.errors import InputError
-from histopick.files import as_path
 from histopick.schemas.selections import AliasName, Axis, SelectionRequest
 from histopick.schemas.settings import EncoderSettings
-from histopick.text import listed
-from histopick.wording import markdown
+from histopick.selection.wording import markdown
 from histopick.workflows.model_card import provenance
 from histopick.workflows.selection import connected
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from histopick._utils.text import counted
 from histopick.client.api import Api
 from histopick.client.scan import SavedEpoch
 from histopick.errors import DamagedError
 from histopick.evaluation.result_files import ResultFiles
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.suites import HELD_OUT
-from histopick.text import counted
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """What an exported encoder's card says of how it was chosen."""
 
+from histopick._utils.text import counted
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import AliasName, Pick, Recommendation, Selection
-from histopick.text import counted
-from histopick.wording import grounds, markdown, markdown_table, number, signed
+from histopick.selection.wording import grounds, markdown, markdown_table, number, signed
 
 
 def provenance(run: RunInfo, selection: Selection, name: AliasName, epoch: int, branch: str) -> str:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from histopick.charts.figures import selection_figures
-from histopick.charts.plot import runs_figure, series_of
-from histopick.charts.rendering import FILE_WIDTH, MEDIA_TYPES, PHONE_WIDTH, rendered
+from histopick._utils.files import as_path, atomic_write
 from histopick.errors import InputError
-from histopick.files import as_path, atomic_write
-from histopick.pages import data_url, render
+from histopick.render.charts.figures import selection_figures
+from histopick.render.charts.plot import runs_figure, series_of
+from histopick.render.charts.rendering import FILE_WIDTH, MEDIA_TYPES, PHONE_WIDTH, rendered
+from histopick.render.pages import data_url, render
 from histopick.schemas.selections import Axis, ColumnNames, Selection, TableOptions
 from histopick.workflows.selection import connected, is_a_table, run_named, select
 

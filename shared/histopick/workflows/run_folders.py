@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 
+from histopick._utils.text import truncated_list
 from histopick.client.api import Api
 from histopick.client.axes import Position
 from histopick.client.scan import default_run_name
@@ -16,7 +17,6 @@ from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import CheckpointFile
 from histopick.errors import InputError
 from histopick.schemas.readings import READER_VERSION, ReadOptions
-from histopick.text import truncated_list
 
 
 def group_into_runs(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histopick.errors import InputError, NotFoundError
+from histopick.render.views import Selection
 from histopick.schemas.selections import Axis, ColumnNames, SelectionRequest, TableOptions
 from histopick.selection.selecting import make_selection, required
 from histopick.selection.verdict import choose
@@ -18,7 +19,6 @@ from histopick.tables.records import records_from_rows
 from histopick.tables.sources import named_sources
 from histopick.tables.table import MetricTable
 from histopick.trackers import address_of, is_an_address, read_history
-from histopick.views import Selection
 
 if TYPE_CHECKING:
     from histopick.client import Client, Run

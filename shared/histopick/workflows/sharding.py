@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
+from histopick._utils.files import remove_abandoned
+from histopick._utils.text import counted
 from histopick.client import Client
 from histopick.client.client import PrivateClient
 from histopick.errors import InputError, NotFoundError
-from histopick.files import remove_abandoned
+from histopick.render.views import Selection
 from histopick.schemas.selections import PickName
-from histopick.text import counted
-from histopick.views import Selection
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.planning import RunPlan
 from histopick.workflows.submission import NoEpochError, submit, wait_and_select

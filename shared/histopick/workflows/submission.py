@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
+from histopick._utils.text import truncated_list
 from histopick.client import Client, Run
 from histopick.client.api import Api
 from histopick.client.rescoring import why_scored_again
 from histopick.client.scan import SavedEpoch
 from histopick.encoders.files import CheckpointFile, is_features
 from histopick.errors import ConflictError, InputError
+from histopick.render.views import Selection
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import Axis, SelectionRequest
 from histopick.schemas.suites import Suite
-from histopick.text import truncated_list
-from histopick.views import Selection
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.gathering import Gathering
 from histopick.workflows.planning import RunPlan

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from histopick._utils.files import state_of
+from histopick._utils.text import counted
 from histopick.client import Client
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch
@@ -12,11 +14,9 @@ from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.files import CheckpointFile
 from histopick.encoders.parts import shards_of
 from histopick.errors import InputError, UnavailableError
-from histopick.files import state_of
 from histopick.schemas.runs import CheckpointInfo, Rewind, RunInfo
 from histopick.schemas.selections import Axis
 from histopick.schemas.suites import Suite
-from histopick.text import counted
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.planning import RunPlan
 from histopick.workflows.submission import Submission, set_suite, stopped_jobs

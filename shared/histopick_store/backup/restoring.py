@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Table, delete, func, inspect, select, text, update
 from sqlalchemy.orm import Session
 
+from histopick._utils.reporting import Reporter
+from histopick._utils.text import counted, truncated_list
 from histopick.errors import ConflictError, DamagedError, InputError
-from histopick.reporting import Reporter
-from histopick.text import counted, truncated_list
 from histopick_store import schema
 from histopick_store.backup.snapshots import (
     TABLES,

@@ -11,10 +11,16 @@ from typing import NamedTuple
 from filelock import FileLock
 from sqlalchemy import insert, select, update
 
+from histopick._utils.files import (
+    PARTIAL_SUFFIX,
+    atomic_write,
+    digest_of_file,
+    entries,
+    remove_partial,
+)
+from histopick._utils.reporting import Reporter
+from histopick._utils.text import counted
 from histopick.errors import DamagedError, InputError
-from histopick.files import PARTIAL_SUFFIX, atomic_write, digest_of_file, entries, remove_partial
-from histopick.reporting import Reporter
-from histopick.text import counted
 from histopick_store import schema
 from histopick_store.backup.snapshots import (
     TABLES,

@@ -7,8 +7,8 @@ from typing import IO, Any, NamedTuple
 
 from sqlalchemy import Connection, Table, func, select
 
+from histopick._utils.reporting import Reporter
 from histopick.errors import DamagedError
-from histopick.reporting import Reporter
 from histopick_store import database
 from histopick_store.blobs.catalogue import checked, key_of
 from histopick_store.blobs.objects import Objects

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from histopick.files import PARTIAL_SUFFIX, is_abandoned
+from histopick._utils.files import PARTIAL_SUFFIX, is_abandoned
 
 SCAN_SHARE = 0.01  # of the time, at most, goes on looking through a large cache
 

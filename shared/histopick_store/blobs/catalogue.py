@@ -12,9 +12,9 @@ from typing import IO, Any
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
+from histopick._utils.files import CHUNK_BYTES, atomic_write, digest_of_file, read_range
+from histopick._utils.text import truncated_list
 from histopick.errors import DamagedError, InputError, NotFoundError
-from histopick.files import CHUNK_BYTES, atomic_write, digest_of_file, read_range
-from histopick.text import truncated_list
 from histopick_store.blobs.cache import Cache
 from histopick_store.blobs.objects import Objects
 from histopick_store.blobs.staging import Staged, staged_in

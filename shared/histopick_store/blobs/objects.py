@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
+from histopick._utils.files import CHUNK_BYTES, atomic_write, read_range
 from histopick.errors import DamagedError, from_os_error
-from histopick.files import CHUNK_BYTES, atomic_write, read_range
 
 LOST = "The blob store has lost a file. Run `histopick admin restore --blobs-only`."
 

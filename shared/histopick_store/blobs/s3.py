@@ -11,8 +11,8 @@ from minio import Minio, S3Error
 from minio.error import MinioException
 from minio.helpers import check_bucket_name
 
+from histopick._utils.files import CHUNK_BYTES
 from histopick.errors import DamagedError, DiskFullError, InputError, UnavailableError
-from histopick.files import CHUNK_BYTES
 from histopick_store.blobs.objects import LOST
 from histopick_store.settings import StoreSettings
 

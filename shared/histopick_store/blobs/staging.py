@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
+from histopick._utils.files import remove_abandoned
 from histopick.errors import from_os_error
-from histopick.files import remove_abandoned
 
 
 @dataclass

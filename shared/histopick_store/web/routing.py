@@ -12,11 +12,11 @@ from fastapi.security import HTTPBearer
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import Message
 
-from histopick.environment import check_limit
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.errors import ForbiddenError, InputError, UnavailableError
 from histopick.schemas.common import MAX_EPOCH, MAX_ID
 from histopick.schemas.teams import TokenRole
-from histopick.text import truncated_list
 from histopick_store.access import Caller
 from histopick_store.web.problems import Problem
 

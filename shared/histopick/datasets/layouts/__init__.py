@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from histopick import archives
+from histopick._utils import archives
+from histopick._utils.files import entries, walk
+from histopick._utils.text import truncated_list
 from histopick.datasets.layouts import (
     bach,
     class_folders,
@@ -23,9 +25,7 @@ from histopick.datasets.listing import Item, Listing, images_below
 from histopick.datasets.slide_files import SLIDE_SUFFIXES
 from histopick.datasets.split_names import split_in
 from histopick.errors import InputError
-from histopick.files import entries, walk
 from histopick.schemas.datasets import FOR_MEASUREMENTS
-from histopick.text import truncated_list
 
 FEW_IMAGES = 5  # beside a container, they are its README's
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from histopick._utils.files import entries
 from histopick.datasets.layouts import class_folders
 from histopick.datasets.listing import Listing, child, unwrapped
-from histopick.files import entries
 from histopick.tables.names import words
 
 BACH_MPP = 0.42

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from histopick._utils.files import entries, subfolders
+from histopick._utils.text import truncated_list
 from histopick.datasets.listing import IMAGE_SUFFIXES, Item, Listing, images_below, unwrapped
 from histopick.datasets.split_names import CRC_TEST, CRC_TRAIN, CRC_TWIN, split_folders
 from histopick.errors import InputError
-from histopick.files import entries, subfolders
 from histopick.schemas.datasets import Split
-from histopick.text import truncated_list
 
 CRC_MPP = 0.5
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from histopick import archives
+from histopick._utils import archives
+from histopick._utils.files import walk
 from histopick.datasets.listing import IMAGE_SUFFIXES
 from histopick.datasets.slide_files import SLIDE_SUFFIXES
-from histopick.files import walk
 from histopick.tables.records import PARQUET_SUFFIXES, SPREADSHEET_SUFFIXES
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")

@@ -10,18 +10,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from histopick.archives import on_disk
-from histopick.arrays import Array
+from histopick._utils.archives import on_disk
+from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
+from histopick._utils.text import truncated_list
 from histopick.datasets.columns import Columns
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents
 from histopick.datasets.listing import Content, Item, Listing, Reader
 from histopick.datasets.split_names import SPLIT_SPELLINGS, split_files, split_in
 from histopick.datasets.spooling import Spooled
-from histopick.environment import check_limit
 from histopick.errors import InputError
 from histopick.schemas.datasets import DatasetKind, Split
 from histopick.tables.records import Header, cells_of, read_records
-from histopick.text import truncated_list
 
 PCAM_MPP = 0.972
 ROWS_AT_ONCE = 4096

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from histopick._utils.files import is_file
 from histopick.datasets.columns import FIRST_ROW_COUNTS, PATH_KEYS, Columns, filled_cell
 from histopick.datasets.listing import Item, Listing, child, unwrapped
 from histopick.errors import InputError
-from histopick.files import is_file
 from histopick.schemas.datasets import DatasetKind
 from histopick.tables.records import Header, read_records
 

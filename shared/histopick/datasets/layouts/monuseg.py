@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from histopick._utils.files import entries, subfolders
 from histopick.datasets.layouts.pairs import paired
 from histopick.datasets.listing import Item, Listing, child, unwrapped
 from histopick.errors import InputError
-from histopick.files import entries, subfolders
 from histopick.schemas.datasets import Split
 
 MONUSEG_MPP = 0.25

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from histopick._utils.files import walk
+from histopick._utils.text import truncated_list
 from histopick.datasets.listing import IMAGE_SUFFIXES, Item
 from histopick.errors import InputError
-from histopick.files import walk
 from histopick.schemas.datasets import Split
-from histopick.text import truncated_list
 
 _MASK_ENDING = re.compile(r"[_-](masks?|labels?|inst|instances?|seg|gt)$")
 

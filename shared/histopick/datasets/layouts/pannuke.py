@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.arrays import Array
+from histopick._utils.arrays import Array
+from histopick._utils.files import subfolders, walk
+from histopick._utils.text import truncated_list
 from histopick.datasets.listing import Item, Listing, unwrapped
 from histopick.datasets.masks import open_npy, renumbered
 from histopick.datasets.split_names import FOLD
 from histopick.errors import InputError
-from histopick.files import subfolders, walk
-from histopick.text import truncated_list
 
 PANNUKE_MPP = 0.25
 NUCLEUS_CHANNELS = 5  # one for each type of cell; the sixth is the background

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from histopick._utils.text import truncated_list
 from histopick.datasets.columns import Columns
 from histopick.datasets.layouts.contents import Contents
 from histopick.datasets.listing import Item, Listing
@@ -15,7 +16,6 @@ from histopick.datasets.spooling import Spooled
 from histopick.errors import InputError
 from histopick.schemas.datasets import DatasetKind, Split
 from histopick.tables.records import PARQUET_SUFFIXES, cells_of, parquet_file
-from histopick.text import truncated_list
 
 IMAGES_AT_ONCE = 32
 
@@ -82,7 +82,9 @@ def _items(
         wanted = [c for c in schema.names if c in tops - {image}]
         has_paths = "path: " in str(schema.field(image).type)
         classes = _class_names(schema)
-        batches = file.iter_batches(1000, columns=wanted + [f"{image}.path"] * has_paths)
+        batches = file.iter_batches(
+            1000, columns=[*wanted, f"{image}.path"] if has_paths else wanted
+        )
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             if label in classes and row[label] == -1:  # how a test set's labels are withheld
                 hidden += 1

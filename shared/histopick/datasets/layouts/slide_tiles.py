@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from histopick.archives import ArchivePath
-from histopick.arrays import Array
+from histopick._utils.archives import ArchivePath
+from histopick._utils.arrays import Array
+from histopick._utils.text import truncated_list
 from histopick.datasets.coordinates import coordinate_files, read_coordinates
 from histopick.datasets.layouts import manifest
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents
@@ -14,7 +15,6 @@ from histopick.datasets.slide import open_slide
 from histopick.datasets.slide_files import find_slides
 from histopick.datasets.spooling import Spooled
 from histopick.schemas.datasets import TILE_SIZE
-from histopick.text import truncated_list
 
 FEW_WITHOUT = 3  # TIFF slides that have no coordinates
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from histopick.archives import TAR_SUFFIXES, Member, plain_tar, read_member, tar_members
+from histopick._utils.archives import TAR_SUFFIXES, Member, plain_tar, read_member, tar_members
+from histopick._utils.environment import check_limit
+from histopick._utils.files import is_clutter
 from histopick.datasets.columns import Columns
 from histopick.datasets.images import MOST_BYTES_A_PIXEL
 from histopick.datasets.layouts.contents import TABLE_SUFFIXES, Contents
 from histopick.datasets.listing import IMAGE_SUFFIXES, Item, Listing, Reader
 from histopick.datasets.split_names import split_files
-from histopick.environment import check_limit
 from histopick.errors import InputError
-from histopick.files import is_clutter
 from histopick.schemas.datasets import ColumnRole, DatasetKind
 from histopick.tables.records import cells_of
 

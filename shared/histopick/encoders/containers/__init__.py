@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from histopick._utils.environment import check_limit
 from histopick.encoders.containers import distributed, safetensors, torch_save
 from histopick.encoders.containers.base import DAMAGED, Container, LazyTensor, Tensors
 from histopick.encoders.parts import DCP_METADATA, is_shard_index, shards_of
-from histopick.environment import check_limit
 from histopick.errors import InputError
 
 __all__ = ["DAMAGED", "Container", "LazyTensor", "Tensors", "read_container"]

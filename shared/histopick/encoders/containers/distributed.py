@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from histopick._utils.pickles import unpickle
 from histopick.encoders.containers import torch_save
 from histopick.encoders.containers.base import DAMAGED, OPTIMISER_KEYS, Container, LazyTensor
 from histopick.encoders.parts import part_beside
 from histopick.errors import InputError
-from histopick.pickles import unpickle
 
 MAX_VALUE_BYTES = 10**6  # a larger value that is no tensor is a data loader's state, not a setting
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from histopick._utils.files import CHUNK_BYTES
 from histopick.encoders.as_scored import MAX_HEADER_BYTES, METADATA_KEY
 from histopick.encoders.containers.base import DAMAGED, Container, LazyTensor, Tensors, read_values
 from histopick.errors import InputError
-from histopick.files import CHUNK_BYTES
 
 # In the order in which its own writer lays them out, on which the digests of stored weights depend.
 DTYPES = {

@@ -12,9 +12,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from histopick._utils.pickles import Record, Simplifier, unpickle
 from histopick.encoders.containers.base import DAMAGED, Container, LazyTensor, read_values
 from histopick.errors import InputError
-from histopick.pickles import Record, Simplifier, unpickle
 
 NOT_READ = (
     "its format is not read. Save a state dict with torch.save or safetensors; or, if the model "

@@ -11,7 +11,7 @@ from histopick.encoders.architecture import Architecture, ModelSpec
 from histopick.encoders.containers import Tensors
 from histopick.encoders.inference import infer_vit
 from histopick.encoders.keys import UnreadLayoutError
-from histopick.encoders.statements import Hints
+from histopick.encoders.sidecars import Hints
 
 
 @dataclass(frozen=True)

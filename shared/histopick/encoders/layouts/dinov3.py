@@ -9,7 +9,7 @@ from histopick.encoders.containers import Tensors
 from histopick.encoders.inference import depth_of, width_of
 from histopick.encoders.keys import UnreadLayoutError
 from histopick.encoders.layouts.base import Source, Translation, fused, hints_from, renamed
-from histopick.encoders.statements import Hints
+from histopick.encoders.sidecars import Hints
 from histopick.encoders.weights import require_blocks
 
 PERIODS = "rope_embed.periods"  # its values tell the architecture, so it is read with the outline

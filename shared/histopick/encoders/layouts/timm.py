@@ -10,7 +10,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 from histopick.encoders.containers import Tensors
 from histopick.encoders.layouts.base import Source, Translation, fused, hints_from, renamed
-from histopick.encoders.statements import Hints
+from histopick.encoders.sidecars import Hints
 
 # With no pooling, timm gives every token. Virchow's makers join the class token and the mean.
 _POOLING = {"token": "class", "avg": "mean", "": "class_and_mean"}

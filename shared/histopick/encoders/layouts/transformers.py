@@ -5,7 +5,7 @@ from typing import Any
 
 from histopick.encoders.containers import Tensors
 from histopick.encoders.layouts.base import Source, Translation, fused, hints_from, renamed
-from histopick.encoders.statements import Hints
+from histopick.encoders.sidecars import Hints
 
 _RULES = {
     r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",

@@ -1,0 +1,1 @@
+"""This is plumbing that knows nothing of scores or selections."""

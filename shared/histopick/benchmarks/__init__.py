@@ -1,1 +1,0 @@
-"""Downstream tasks on a frozen encoder. `evaluation.methods` lists them."""

@@ -1,1 +1,0 @@
-"""DINO pre-training (Caron et al., 2021). `training.train` is the loop."""

@@ -1,1 +1,0 @@
-"""Benchmarks of what pathology encoders are judged by. Each uses `histopick.plugins` alone."""

@@ -1,0 +1,1 @@
+"""These modules show a selection: in Python, as pages and as charts."""

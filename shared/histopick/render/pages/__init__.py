@@ -1,0 +1,84 @@
+"""HTML that both the dashboard and the files for sending are made of. Values are always escaped."""
+
+import base64
+import shlex
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from histopick._utils.text import counted
+from histopick.render.charts import MOST_METRICS
+from histopick.schemas.miso import BEST_RULE_CAVEAT
+from histopick.schemas.selections import Selection
+from histopick.selection.wording import (
+    duration,
+    estimate,
+    grounds,
+    number,
+    on_averages,
+    on_stopped,
+    pick_title,
+    ranges,
+    signed,
+    standings,
+)
+
+
+@cache
+def templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        f.__name__: f
+        for f in (
+            breakable,
+            counted,
+            duration,
+            grounds,
+            number,
+            pick_title,
+            ranges,
+            score_rows,
+            signed,
+            estimate,
+            export_command,
+            on_averages,
+            on_stopped,
+            standings,
+        )
+    }
+    environment.globals["most_metrics"] = MOST_METRICS
+    environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return templates().get_template(template).render(values)
+
+
+def breakable(name: str) -> Markup:
+    """So that a narrow cell breaks it between its words."""
+    return Markup("_<wbr>").join(name.split("_"))
+
+
+def export_command(run: str, epoch: int) -> str:
+    return shlex.join(["histopick", "export", run, "--epoch", str(epoch), "-o", "encoder"])
+
+
+def score_rows(selection: Selection) -> Iterator[tuple[object, list[str]]]:
+    """Each epoch, with its scores as text."""
+    columns = (selection.table[name] for name in selection.metrics())
+    for epoch, *values in zip(selection.table["epoch"], *columns, strict=True):
+        yield epoch, [number(value) for value in values]
+
+
+def data_url(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
