@@ -27,7 +27,7 @@ PATIENCE = timedelta(days=1)
 
 @contextmanager
 def process_group() -> Iterator[bool]:
-    """Gives whether this is the first process, which is the one that writes."""
+    """Join the trainers' group, and yield whether this is the first process, which writes."""
     if "WORLD_SIZE" not in os.environ:
         yield True
         return
@@ -45,7 +45,7 @@ def begin_with(api: Api, run: int, info: TrainingInfo, start: Start) -> None:
 
 
 def train_here(api: Api, name: str) -> None:
-    """Once the first process has registered the run's training."""
+    """Train in this process, once the first process has registered the run's training."""
     if dist.is_initialized():
         dist.barrier()
         api.reporter = api.reporter if dist.get_rank() == 0 else Reporter()

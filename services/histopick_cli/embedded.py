@@ -130,7 +130,7 @@ class EmbeddedServer:
 
 
 def _stand_in_for(home: Path) -> Path:
-    """A temporary home with its blobs and a copy of its database, which may need upgrading."""
+    """Return a temporary home with its blobs, and a copy of its database to upgrade."""
     own = Path(tempfile.mkdtemp(dir=scratch_folder(home)))
     if not (database := StoreSettings(home=home).database_path).exists():
         raise InputError(f"HISTOPICK_HOME ({home}) is read-only, and holds no database.")
@@ -140,7 +140,7 @@ def _stand_in_for(home: Path) -> Path:
 
 
 def launch(home: Path) -> EmbeddedServer:
-    """The clients of one process share a home's server."""
+    """Start the home's server, which all the clients of one process share."""
     with _lock:
         if home not in _running:
             _running[home] = EmbeddedServer(home)

@@ -34,7 +34,7 @@ def create_app(
     services: Collection[str] = tuple(ROUTERS),
     checks: Sequence[Callable[[], None]] = (),
 ) -> FastAPI:
-    """Each of `checks` raises while a store that these services need is down."""
+    """Build the app. Each of `checks` raises while a store that its services need is down."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -88,7 +88,7 @@ def create_app(
 
 
 def create_lone_dashboard(settings: StoreSettings) -> FastAPI:
-    """It has no store of its own, and reaches the other services over HTTP."""
+    """Build a dashboard that has no store, and reaches the other services over HTTP."""
     from histopick_dashboard import create_dashboard
 
     settings.require("url")
@@ -105,7 +105,7 @@ async def health() -> dict[str, str]:
 
 @cache
 def api_schema() -> dict[str, Any]:
-    """Of every service, whichever this process serves: they stand behind one URL."""
+    """Return the schema of every service, served here or not, since all stand behind one URL."""
     app = FastAPI(
         title="histopick",
         version=version("histopick"),

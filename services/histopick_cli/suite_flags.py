@@ -70,7 +70,7 @@ RankMetrics = Annotated[
 def parsed(
     benchmarks: list[str] | None, held_out: list[str] | None, rank_metrics: str | None
 ) -> dict[str, Any]:
-    """As the arguments of `histopick.evaluate`."""
+    """Turn these flags into the arguments of `histopick.evaluate`."""
     return {
         "benchmarks": _named_data(benchmarks),
         "held_out": _named_data(held_out),

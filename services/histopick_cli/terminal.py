@@ -36,7 +36,7 @@ out, err = _console(stderr=False), _console(stderr=True)
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Without the control characters by which a name could drive the terminal."""
+    """Return the text without the control characters by which it could drive the terminal."""
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", str(value)), style)
 
 

@@ -32,7 +32,7 @@ Asset = Literal["style.css", "dashboard.js", "vega.js"]
 
 
 def create_dashboard(http: httpx2.AsyncClient, registry: str, selection: str) -> FastAPI:
-    """`http` reaches the two services at those URLs."""
+    """Build the dashboard's app. `http` reaches the two services at those URLs."""
     app = FastAPI(openapi_url=None)
     app.state.services = Services(http, registry.rstrip("/"), selection.rstrip("/"))
     for module in (runs, datasets, jobs, access):

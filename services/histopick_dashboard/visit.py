@@ -45,7 +45,7 @@ class _Visit:
     async def send(
         self, method: str, path: str, token: str = "", **options: Any
     ) -> httpx2.Response:
-        """The API's refusals pass on, and become the page."""
+        """Call the API. Its refusals pass on, and become the page."""
         services: Services = self.request.app.state.services
         token = token or self.request.cookies.get(TOKEN_COOKIE, "")
         headers = options.pop("headers", {})
@@ -82,7 +82,7 @@ class _Visit:
         return HTMLResponse(templates().get_template(template).render(values), status)
 
     def query(self, **changes: object) -> str:
-        """This page's query, with some parameters set."""
+        """Return this page's query, with some parameters set."""
         kept = [pair for pair in self.request.query_params.multi_items() if pair[0] not in changes]
         return f"?{urlencode([*kept, *changes.items()])}"
 

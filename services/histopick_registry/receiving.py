@@ -17,7 +17,7 @@ BINARY_BODY = {
 
 
 async def receive_blob(request: Request, caller: Caller, expected: str | None = None) -> str:
-    """Gives the digest. Nothing is stored unless all of the body came, and matches `expected`."""
+    """Store the body only if all of it came and it matches `expected`, and return its digest."""
     check_limit("max_checkpoint_bytes", int(request.headers.get("content-length", 0)), "The upload")
     blobs = caller.store.blobs
     with staged_in(blobs.incoming) as staged:

@@ -27,7 +27,7 @@ def blob_response(
 
 
 def stream_response(request: Request, digest: str, size: int, chunks: Chunks) -> StreamingResponse:
-    """For content that can be read only from its start."""
+    """Respond with content that can be read only from its start."""
 
     def read(start: int, length: int) -> Iterator[bytes]:
         for chunk in chunks:
@@ -40,7 +40,7 @@ def stream_response(request: Request, digest: str, size: int, chunks: Chunks) ->
 def _ranged(
     request: Request, digest: str, size: int, read: Callable[[int, int], Chunks], media_type: str
 ) -> StreamingResponse:
-    """The ETag is the SHA-256, by which the caller can check what it got."""
+    """Respond with a range. The ETag is the SHA-256, by which the caller can check what it got."""
     headers = {"ETag": f'"{digest}"', "Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
     start, last, status = 0, size - 1, 200
     wanted = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", request.headers.get("range", ""))

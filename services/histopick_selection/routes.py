@@ -51,7 +51,9 @@ def get_comparison(
     run: Annotated[list[Id], Query(min_length=1, max_length=100)],
     curves: Annotated[bool, Query(description="With each run's curves.")] = False,
 ) -> Comparison:
-    """Each run's recommendation, picks and final checkpoint, on benchmarks and held-out tasks."""
+    """Return each run's recommendation, picks and final checkpoint, on benchmarks and held-out
+    tasks.
+    """
     with caller.transaction() as scope:
         runs = _named(scope, run)
         warnings = [w for name, own in runs.items() for w in unfinished(scope.db, own, name)]

@@ -34,7 +34,7 @@ class Attempt:
 
     @contextmanager
     def transaction(self, *, with_run: bool = False) -> Iterator[tuple[Session, Job]]:
-        """Raises `LostClaimError` unless the job is still this attempt's."""
+        """Begin a transaction, or raise `LostClaimError` if the job is no longer this attempt's."""
         with self.store.transaction() as db:
             yield db, (job_queue.held_with_run if with_run else job_queue.held)(db, self.claim)
 

@@ -96,7 +96,7 @@ def run(attempt: Attempt) -> Reply:
 
 @cache
 def _imported(handler: str) -> Callable[[Attempt], None]:
-    """The libraries make a million objects that never die, so the collector is kept off them."""
+    """Import a handler, and keep the collector off the million lasting objects that this makes."""
     gc.disable()
     try:
         return cast(Callable[[Attempt], None], pkgutil.resolve_name(handler))

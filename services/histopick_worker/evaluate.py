@@ -85,7 +85,7 @@ def _protocol(db: Session, digest: str) -> EvaluationSpec:
 
 @contextmanager
 def _task(attempt: Attempt, spec: EvaluateSpec, protocol: EvaluationSpec) -> Iterator[Task]:
-    """Its errors name the checkpoint."""
+    """Load the weights and the data as a task, whose errors name the checkpoint."""
     with attempt.transaction() as (db, job):
         dataset = db.get_one(models.Dataset, spec.dataset_id)
     model, warnings, label = model_of(attempt, spec.weights, protocol)

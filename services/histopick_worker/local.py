@@ -29,7 +29,10 @@ class LocalWorkers:
     def __init__(
         self, store: Store, devices: Sequence[Device] = (), *, is_the_users_own: bool = False
     ) -> None:
-        """Without devices there is one, on the first GPU if that works."""
+        """Prepare a worker for each device.
+
+        Without devices there is one, on the first working GPU.
+        """
         self._store, self._is_the_users_own = store, is_the_users_own
         self._stopping, self._starting = threading.Event(), threading.Lock()
         given: list[Device | None] = [*devices] or [None]
@@ -125,7 +128,10 @@ class LocalWorkers:
                 woken.wait(0 if self._stopping.is_set() else POLL_SECONDS)
 
     def _is_dead(self, own: str, name: str) -> bool:
-        """A job under this idle worker's own name is that of the last process to have had it."""
+        """Tell whether the worker of that name has ended.
+
+        A job under this idle worker's own name is that of the last process to have had it.
+        """
         with suppress(Timeout):
             if name != own:
                 with self._lock_of(name).acquire(blocking=False):

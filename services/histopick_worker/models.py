@@ -24,7 +24,7 @@ from histopick_worker.attempt import Attempt
 def model_of(
     attempt: Attempt, weights: str, protocol: EvaluationSpec
 ) -> tuple[Model, list[str], str]:
-    """With the warnings of its reading, and what to call it."""
+    """Load the model, and return it with the warnings of its reading and what to call it."""
     with attempt.transaction() as (db, job):
         row = db.get_one(models.Checkpoint, job.checkpoint_id)
         run = db.get_one(models.Run, row.run_id)

@@ -21,7 +21,7 @@ from histopick_worker.worker import Worker
 def work(
     store: Store, device: Device, pools: Collection[str], idle_seconds: float | None = None
 ) -> None:
-    """Until SIGTERM or Ctrl-C, which hands the running job back, or until idle for so long."""
+    """Run jobs until SIGTERM or Ctrl-C, which hands the running one back, or until idle."""
     broker, busy, stopping = Broker(store.settings), threading.Lock(), threading.Event()
     broker.check()
     store.blobs.objects.check()
@@ -43,7 +43,7 @@ def work(
                 log.exception("The worker met an unexpected error")
 
     def poll() -> None:
-        """For wake-ups that were lost, as when Redis is emptied or down."""
+        """Make up for wake-ups that were lost, as when Redis is emptied or down."""
         drain()
         while not stopping.wait(store.settings.poll_seconds):
             drain()

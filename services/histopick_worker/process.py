@@ -64,7 +64,7 @@ class ChildProcess:
         self._write(json.dumps(claim))
 
     def reply(self, timeout: float) -> Reply | None:
-        """None while the child is still at work."""
+        """Return the child's reply, or None while it is still at work."""
         try:
             line = self._replies.get(timeout=timeout)
         except queue.Empty:

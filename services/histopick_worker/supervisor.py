@@ -33,7 +33,7 @@ class Supervisor:
         self._renew_seconds = min(RENEW_EVERY_SECONDS, store.settings.lease_seconds / 4)
 
     def run(self, claim: Claim) -> Reply | None:
-        """Raises `DeviceError`, with the job handed back, if the GPU and not the job failed."""
+        """Run the job. If the GPU failed and not the job, hand it back and raise `DeviceError`."""
         log.info("Job started", extra={"fields": claim._asdict()})
         reply = fault = None
         try:
@@ -58,7 +58,7 @@ class Supervisor:
         self._child = None
 
     def _await_reply(self, claim: Claim) -> Reply | None:
-        """None if the worker was asked to stop first."""
+        """Wait for the child's reply, or return None if the worker is asked to stop first."""
         if self._child is None or not self._child.alive:
             self.close()
             self._child = ChildProcess(self.store.settings, self._device, self._setup)
@@ -90,7 +90,7 @@ class Supervisor:
             job_queue.renew(db, self.store.settings, job_queue.held(db, claim))
 
     def _record(self, claim: Claim, reply: Reply | None) -> str:
-        """Waits out an outage, which so costs the job one attempt and not all of them."""
+        """Record the reply, and wait out an outage, so that it costs the job only one attempt."""
         while True:
             try:
                 if reply and reply.retryable:
@@ -105,7 +105,7 @@ class Supervisor:
 
 
 def end_attempt(db: Session, settings: StoreSettings, claim: Claim, reply: Reply | None) -> Job:
-    """With what follows from it, so that a run never looks finished before it is."""
+    """Record an attempt's end with what follows from it, so that no run looks finished early."""
     job = job_queue.held_with_run(db, claim)
     if reply is None:
         job_queue.requeue(db, job, "Its worker was stopped; queued again.")

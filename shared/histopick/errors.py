@@ -71,6 +71,6 @@ def from_os_error(error: OSError, place: object = None) -> HistopickError:
 
 
 def with_cause(error: Exception) -> str:
-    """For an operator. A driver's words may name hosts and users, so no response has them."""
+    """Add the cause, for an operator. It may name hosts and users, so no response has it."""
     cause = str(error.__cause__ or "").strip().partition("\n")[0]
     return f"{error} {cause}" if cause not in str(error) else str(error)

@@ -39,22 +39,27 @@ class Task(Protocol):
 
     @property
     def seed(self) -> int:
-        """The config's. Draw all randomness from it, so that checkpoints are treated alike."""
+        """Return the config's seed. Draw all randomness from it, so that checkpoints fare alike."""
 
     def class_tokens(self, wanted: int | None) -> Array:
-        """The (n, width) features of the first `wanted` tiles, or of all. They are cached.
+        """Return the (n, width) features of the first `wanted` tiles, or of all. They are cached.
 
         Where the items are slides, each has the mean of its tiles.
         """
 
     def index(self, wanted: int | None) -> Index:
-        """The same items' `paths`, `labels`, `splits`, `groups`, `sites` and `attributes`."""
+        """Return those items' `paths`, `labels`, `splits`, `groups`, `sites` and `attributes`."""
 
     def tile_counts(self, wanted: int | None) -> Array:
-        """How many tiles each of the same items has, which is 1 unless they are slides."""
+        """Return how many tiles each of the same items has, which is 1 unless they are slides."""
 
     def masked_image(self, item: int) -> tuple[Array, Array]:
-        """An (H, W, 3) image and its (H, W) classes, of which 0 is the background. Nuclei are 1."""
+        """Return an (H, W, 3) image and its (H, W) classes, of which 0 is the background.
+
+        Nuclei are 1.
+        """
 
     def patch_tokens(self, item: int) -> tuple[Array, int]:
-        """That image's (rows, columns, width) last patch tokens, and a patch's side in pixels."""
+        """Return that image's (rows, columns, width) last patch tokens, and a patch's side in
+        pixels.
+        """

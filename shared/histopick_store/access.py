@@ -69,7 +69,7 @@ class Scope:
         return row
 
     def to_change(self, table: type[Owned], row_id: int) -> Owned:
-        """The row, locked, so that changes to it and to what it owns come one at a time."""
+        """Lock the row and return it, so changes to it and to what it owns come one at a time."""
         own = select(table).where(table.team_id == self.team_id, table.id == row_id)
         row = self.db.scalar(own.with_for_update(key_share=True))
         if row is None:
@@ -80,7 +80,10 @@ class Scope:
         return row
 
     def dataset_named(self, name: str) -> Dataset:
-        """`TEAM/NAME`, or the team's own, or else the lab's. It stays as it is until the commit."""
+        """Find `TEAM/NAME`, or the team's own, or else the lab's.
+
+        It stays as it is until the commit.
+        """
         team, _, bare_name = name.rpartition("/")
         query = self.visible(Dataset).filter_by(name=bare_name).with_for_update(read=True)
         found = [d for d in self.db.scalars(query) if team in ("", d.team.name)]

@@ -15,7 +15,7 @@ def current_aliases(db: Session, run: Run) -> dict[AliasName, Alias]:
 
 
 def aliases_of(db: Session, runs: Collection[int]) -> Iterable[Alias]:
-    """Where the picks of these runs point now."""
+    """Return where the picks of these runs point now."""
     latest = select(func.max(Alias.id)).where(Alias.run_id.in_(runs))
     latest = latest.group_by(Alias.run_id, Alias.name)
     return db.scalars(select(Alias).where(Alias.id.in_(latest), Alias.epoch.is_not(None)))

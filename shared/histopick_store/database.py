@@ -100,17 +100,17 @@ def explained(engine: Engine) -> Iterator[None]:
 
 
 def now(db: Session) -> datetime:
-    """The database's clock, which every machine agrees on."""
+    """Return the database's clock, which every machine agrees on."""
     return db.scalars(select(func.now(type_=UtcDateTime))).one()
 
 
 def insert(db: Session, table: type[Base] | Table) -> sqlite.Insert | postgresql.Insert:
-    """An INSERT that takes an ON CONFLICT clause."""
+    """Return an INSERT that takes an ON CONFLICT clause."""
     return (sqlite.insert if db.get_bind().dialect.name == "sqlite" else postgresql.insert)(table)
 
 
 def copy_database(path: Path, folder: Path) -> Path:
-    """SQLite's, as of one moment. The original is only read, even if it is of an older format."""
+    """Copy SQLite's file as of one moment. It is only read, even if it is of an older format."""
     try:
         with (
             closing(

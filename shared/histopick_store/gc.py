@@ -23,7 +23,10 @@ class Collected(NamedTuple):
 
 
 def collect(store: Store, grace_seconds: float) -> Collected:
-    """Whoever makes a reference holds its blob first, which the grace period then protects."""
+    """Delete the blobs that nothing refers to.
+
+    Whoever makes a reference holds its blob first, which the grace period then protects.
+    """
     with store.transaction() as db:
         cutoff = now(db) - timedelta(seconds=grace_seconds)
         teams = db.scalars(select(Team.id)).all()
@@ -60,7 +63,7 @@ def _sweep(store: Store, team: int, is_idle: ColumnElement[bool]) -> list[int]:
 
 
 def _drop_spent_tiling_jobs(db: Session, team: int, cutoff: datetime) -> None:
-    """They hold their tiles until a dataset does, which is only after the last of a batch."""
+    """Delete old tiling jobs. They hold their tiles until a dataset does, after a whole batch."""
     tiling = (Job.team_id == team, Job.kind == "tile")
     under_way = Job.state.in_(ACTIVE_STATES) | (Job.wanted_at >= cutoff)
     if not db.scalar(select(exists().where(*tiling, under_way))):

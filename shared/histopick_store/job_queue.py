@@ -85,7 +85,7 @@ def claim(
 
 
 def held(db: Session, claim: Claim) -> Job:
-    """The claimed job, locked until the transaction ends."""
+    """Return the claimed job, locked until the transaction ends."""
     mine = select(Job).filter_by(id=claim.job_id, attempt=claim.attempt, state="running")
     job = db.scalar(mine.with_for_update())
     if job is None:
@@ -94,7 +94,7 @@ def held(db: Session, claim: Claim) -> Job:
 
 
 def held_with_run(db: Session, claim: Claim) -> Job:
-    """The same, with its run locked too. Whoever locks both takes the run first."""
+    """Do as `held`, and lock the job's run too. Whoever locks both takes the run first."""
     lock_run_of(db, claim.job_id)
     return held(db, claim)
 
@@ -130,7 +130,7 @@ def requeue(db: Session, job: Job, reason: str) -> None:
 
 
 def record_lost_attempt(db: Session, settings: StoreSettings, job: Job, cause: str) -> None:
-    """An attempt ended for a reason that may pass. The limit stops a job that kills workers."""
+    """Note an attempt that ended for a passing reason. The limit stops a job that kills workers."""
     job.lost_attempts += 1
     if job.lost_attempts < settings.max_job_losses:
         requeue(db, job, f"{cause} It is queued again.")
@@ -155,7 +155,7 @@ def retry(db: Session, job: Job) -> None:
 
 
 def requeue_expired(db: Session, settings: StoreSettings) -> set[int]:
-    """Gives the runs that now have a failed job."""
+    """Take back the jobs whose leases ran out, and return the runs that now have a failed job."""
     expired = select(Job).where(Job.state == "running", Job.lease < now(db))
     jobs = db.scalars(expired.with_for_update(skip_locked=True)).all()
     for job in jobs:
@@ -164,7 +164,7 @@ def requeue_expired(db: Session, settings: StoreSettings) -> set[int]:
 
 
 def reclaim(db: Session, is_dead: Callable[[str], bool]) -> None:
-    """Without waiting for their leases, where it can be told that a worker has ended."""
+    """Take back the jobs of workers that have surely ended, without waiting for their leases."""
     for job in db.scalars(select(Job).filter_by(state="running")).all():
         if is_dead(job.worker or ""):
             requeue(db, job, "Its process ended; queued again.")

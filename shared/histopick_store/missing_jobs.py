@@ -64,7 +64,7 @@ class Queue:
                     self._add("evaluate", checkpoint, self._spec(checkpoint, together), work)
 
     def _jobs(self) -> list[Job]:
-        """Those that are unfinished, and those that hold a bag."""
+        """List the jobs that are unfinished, and those that hold a bag."""
         query = select(Job).filter_by(run_id=self.run.id, affects_pick=self.affects_pick)
         query = query.filter_by(checkpoint_id=self.only.id) if self.only else query
         is_relevant = (Job.kind == "evaluate") & (Job.state != "done") | (Job.kind == "embed")
@@ -81,7 +81,7 @@ class Queue:
     def _add_slide_jobs(
         self, checkpoint: Checkpoint, evaluations: list[Evaluation], jobs: list[Job]
     ) -> None:
-        """One to embed each slide and, when those are done, one to learn from their bags."""
+        """Add a job to embed each slide and, when those are done, one to learn from their bags."""
         spec = self._spec(checkpoint, evaluations)
         embedding = {j.spec["slide"]: j for j in jobs if j.spec["dataset_id"] == spec.dataset_id}
         if not embedding:

@@ -157,12 +157,12 @@ class Run(Base):
 
     @property
     def budget(self) -> int:
-        """0 if there is none."""
+        """Return the suite's budget, or 0 if there is none."""
         return int((self.suite or {}).get("budget", 0))
 
     @property
     def axis(self) -> Axis:
-        """What the `epoch` of its checkpoints counts."""
+        """Return what the `epoch` of its checkpoints counts."""
         return self.stated_axis or "epoch"
 
 

@@ -88,7 +88,7 @@ def _why_no_spare(checkpoint: Checkpoint) -> str | None:
 
 
 def prune(db: Session, run: Run, epochs: list[int]) -> list[str]:
-    """The caller holds the run's lock. Gives the digests of the weights that the run lets go of."""
+    """Let go of the epochs' weights, and return their digests. The caller holds the run's lock."""
     if needed := [
         f"{run.axis} {e} {why}" for e, why in prunable(db, run).kept.items() if e in epochs
     ]:

@@ -16,7 +16,9 @@ from histopick_store.results import run_table
 def reconcile(
     db: Session, run: Run, only: Checkpoint | None = None, table: MetricTable | None = None
 ) -> None:
-    """The caller holds the run's lock. With `only`, no other checkpoint's scores are looked for.
+    """Queue what the run lacks, and move its aliases once nothing is due.
+
+    The caller holds the run's lock. With `only`, no other checkpoint's scores are looked for.
 
     `table` is the run's, if the caller has just read it.
     """
@@ -35,19 +37,19 @@ def reconcile(
 
 
 def reconcile_after(db: Session, job: Job) -> None:
-    """What follows from the end of a job. The caller holds its run's lock."""
+    """Do what follows from the end of a job. The caller holds its run's lock."""
     if job.run:
         reconcile(db, job.run, only=job.checkpoint)
 
 
 def reconcile_wholly(db: Session, run: Run) -> None:
-    """Without waiting any longer for more epochs."""
+    """Reconcile the run, without waiting any longer for more epochs."""
     run.expects_more, run.reconcile_at = False, None
     reconcile(db, run)
 
 
 def is_provisional(db: Session, run: Run) -> bool:
-    """Whether scores that could move a pick are still due."""
+    """Tell whether scores that could move a pick are still due."""
     due = exists().where(Job.run_id == run.id, Job.affects_pick, Job.state.in_(ACTIVE_STATES))
     return run.expects_more or bool(db.scalar(select(due)))
 

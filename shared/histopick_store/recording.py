@@ -104,7 +104,7 @@ def renumber_by_step(db: Session, run: Run) -> None:
 
 
 def _is_left_in_place(db: Session, run: Run, update: CheckpointUpdate) -> bool:
-    """Otherwise its weights must be stored. A copy that is there anyway is used."""
+    """Tell whether the weights stay in place, or must be stored. A copy that exists is used."""
     if not update.weights:
         return False
     if update.in_place and update.location:
@@ -114,7 +114,7 @@ def _is_left_in_place(db: Session, run: Run, update: CheckpointUpdate) -> bool:
 
 
 def _is_read_anew(checkpoint: Checkpoint, update: CheckpointUpdate, reading: Reading) -> bool:
-    """Its weights differ because of how its file is read, so what was reported of it holds."""
+    """Tell whether the weights differ only in how the file is read, so reported values hold."""
     before = checkpoint.how_read
     is_untouched = reading.source is not None and reading.source == before.source
     is_told_otherwise = reading.reading_options() != before.reading_options() and not before.source
@@ -124,7 +124,7 @@ def _is_read_anew(checkpoint: Checkpoint, update: CheckpointUpdate, reading: Rea
 
 
 def record_table(db: Session, run: Run, table: MetricImport) -> tuple[int, list[str]]:
-    """Gives the number of checkpoints that got values, and warnings. Reconcile the run next."""
+    """Record a table; return how many checkpoints got values, and warnings. Reconcile next."""
     known = {c.epoch: c for c in db.scalars(select(Checkpoint).filter_by(run_id=run.id))}
     has_weights, warnings = any(checkpoint.weights for checkpoint in known.values()), []
     if not known:
@@ -174,7 +174,10 @@ def _on_the_runs_axis(
 
 
 def _without_unmatched(table: MetricImport, matched: list[bool]) -> MetricImport:
-    """A table of which nothing matches stays whole, for the join to say why."""
+    """Drop unmatched rows.
+
+    A table of which nothing matches stays whole, for the join to say why.
+    """
     return table.only_rows(matched) if table.skip_unmatched and any(matched) else table
 
 
@@ -221,7 +224,7 @@ def _joined_on_file(
 def _matching_files(
     checkpoints: Collection[Checkpoint], files: list[str | None]
 ) -> list[list[Checkpoint]]:
-    """Either side may have more of the path than the other."""
+    """Match files to checkpoints. Either side may have more of the path than the other."""
 
     def parts(file: str | None) -> tuple[str, ...]:
         return PurePosixPath((file or "").replace("\\", "/").casefold()).parts[::-1]
@@ -263,7 +266,7 @@ def _write_scores(
 
 
 def _upsert_scores(db: Session, scores: list[tuple[int, int, float]]) -> None:
-    """In the driver's own terms, since binding each row would take most of an import's time."""
+    """Write through the driver, since binding each row would take most of an import's time."""
     statement = (
         "INSERT INTO scores (checkpoint_id, metric_id, value) {} "
         "ON CONFLICT (checkpoint_id, metric_id) DO UPDATE SET value = excluded.value"

@@ -13,7 +13,7 @@ def has_result(db: Session, team: int, weights: str, protocol: str) -> bool:
 
 
 def put_artifacts(blobs: Blobs, team: int, result: StoredResult) -> dict[str, str]:
-    """Before the transaction that adds the result, since each takes one of its own."""
+    """Store the artifacts before the transaction that adds the result, since each takes its own."""
     return {name: blobs.put(team, content) for name, content in result.files.items()}
 
 

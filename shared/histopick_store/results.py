@@ -28,7 +28,7 @@ from histopick_store.specs import EvaluateSpec
 def results_of(
     db: Session, run: Run, *which: ColumnElement[bool], resampled: bool = False
 ) -> dict[tuple[str, str], Result]:
-    """By weights and protocol, for the checkpoints that `which` selects."""
+    """Return the results by weights and protocol, for the checkpoints that `which` selects."""
     weights = select(Checkpoint.weights).where(Checkpoint.run_id == run.id, *which)
     protocols = [evaluation.protocol_digest for evaluation in run.evaluations]
     query = select(Result).where(
@@ -47,7 +47,7 @@ def computed_names(run: Run) -> list[str]:
 
 
 def colliding(run: Run, reported: Iterable[str]) -> list[str]:
-    """The names that the run computes itself, however they are spelled."""
+    """Return the names that the run computes itself, however they are spelled."""
     taken = {names.key(name) for name in ("epoch", *computed_names(run))}
     return [name for name in dict.fromkeys(reported) if names.key(name) in taken]
 
@@ -119,7 +119,7 @@ def _add_computed(
     values: dict[str, Array],
     unasked: dict[int, str],
 ) -> dict[str, list[Result | None]]:
-    """Gives the results behind each main score. `unasked` says why some epochs have none due."""
+    """Add the computed columns, and return their results. `unasked` says why some have none due."""
     results, causes = results_of(db, run, resampled=True), _causes_of_gaps(db, run)
     extras, behind = {}, {}
     for evaluation in run.evaluations:
@@ -176,7 +176,7 @@ def _reading_warnings(run: Run, stored: Iterable[dict[str, Any] | None]) -> Iter
 
 
 def _stacked(draws: list[list[float | None]]) -> Array | None:
-    """(draws, rows), if any row has more than one."""
+    """Stack the draws as (draws, rows), if any row has more than one."""
     count = max(map(len, draws), default=0)
     return np.array([each or [None] * count for each in draws], float).T if count > 1 else None
 

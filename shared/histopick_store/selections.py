@@ -50,7 +50,7 @@ def selection_among(
 
 
 def unfinished(db: Session, run: Run, name: str) -> Iterator[str]:
-    """For a run that stands among others."""
+    """Warn of unfinished work, for a run that stands among others."""
     if is_provisional(db, run):
         yield f"{name} is provisional: scores are due."
     if stopped := _stopped(db, run):
@@ -64,7 +64,7 @@ def _stopped(db: Session, run: Run) -> list[StoppedJob]:
 
 
 def _vet_files(db: Session, run: Run, selection: Selection) -> None:
-    """Those of another machine are for its client to check."""
+    """Check the chosen files. Those of another machine are for its client to check."""
     choices = selection.choices().values()
     chosen = select(Checkpoint).filter_by(run_id=run.id).order_by(Checkpoint.epoch)
     for row in db.scalars(chosen.where(Checkpoint.epoch.in_([c.epoch for c in choices]))):
@@ -89,7 +89,7 @@ def _caveats(run: Run, selection: Selection) -> Iterator[str]:
 
 
 def latest_advice(run: Run, provisional: bool) -> Advice | None:
-    """What the last `reconcile` found, which costs no selection."""
+    """Return what the last `reconcile` found, which costs no selection."""
     if provisional:
         return WHILE_PROVISIONAL
     return Advice.model_validate(run.advice) if run.advice else None

@@ -47,6 +47,8 @@ class StoreSettings(Environment):
             raise InputError(f"A shared platform also needs {', '.join(missing)}.")
 
     def require_all_stores(self) -> None:
-        """Half a shared platform would leave blobs or jobs where other machines cannot see them."""
+        """Refuse half a shared platform, which would leave blobs or jobs where others cannot see
+        them.
+        """
         if self.database_url or self.broker_url or self.s3_endpoint:
             self.require("database_url", "broker_url", *_S3)

@@ -40,7 +40,7 @@ class Store:
         self.blobs.objects.prepare()
 
     def open(self) -> "Store":
-        """A home upgrades itself. A shared database is upgraded only on its admin's word."""
+        """Open the store. A home upgrades itself and a shared database only on its admin's word."""
         if self.is_shared:
             self.check_database()
         else:

@@ -20,7 +20,7 @@ _LIVE_TOKEN = select(Token.id, Token.team_id, Token.role, Token.name).where(
 
 
 def team_named(db: Session, name: str) -> int:
-    """Its id. The team is made if it is new."""
+    """Return a team's id. The team is made if it is new."""
     db.execute(insert(db, Team).values(name=name).on_conflict_do_nothing())
     return db.scalars(select(Team.id).filter_by(name=name)).one()
 
@@ -37,7 +37,7 @@ def any_made(db: Session) -> bool:
 
 
 def local_caller(store: Store) -> Caller:
-    """The owner of a home."""
+    """Return the owner of a home."""
     with store.transaction() as db:
         return Caller(store, team_named(db, LOCAL_TEAM), "admin", "the home's owner")
 

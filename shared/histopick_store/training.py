@@ -16,7 +16,7 @@ def training_of(run: Run) -> Training:
 
 
 def record_training(db: Session, run: Run, update: TrainingUpdate) -> None:
-    """The caller holds the run's lock. Repeating it is harmless."""
+    """Record the progress, under the caller's lock of the run. Repeating it is harmless."""
     training = training_of(run)
     if training.state not in (update.previous, update.state):
         raise ConflictError(

@@ -11,7 +11,7 @@ from histopick_store.models import Worker
 
 
 def announce(db: Session, name: str, pools: Collection[str], *, busy: bool, seconds: float) -> None:
-    """The worker counts as alive for so many seconds."""
+    """Count the worker as alive for so many seconds."""
     row = {"pools": list(pools), "busy": busy, "expected_by": now(db) + timedelta(seconds=seconds)}
     new = insert(db, Worker).values(name=name, **row)
     db.execute(new.on_conflict_do_update(index_elements=[Worker.name], set_=row))

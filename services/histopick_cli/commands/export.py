@@ -94,6 +94,9 @@ def prune(
 
 
 def _still_there(paths: list[str], checkpoints: list[CheckpointInfo]) -> list[str]:
-    """With their shards. A file that has changed may hold what was never scored."""
+    """Return the unchanged files, with their shards.
+
+    A changed one may hold what was never scored.
+    """
     places = [c.location for c in checkpoints if c.location and c.location.path in paths]
     return [str(f) for place in places if place.condition() == "unchanged" for f in place.files()]

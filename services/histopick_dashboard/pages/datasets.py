@@ -40,7 +40,7 @@ async def dataset(visit: Visit, dataset_id: int) -> Response:
 
 
 def _places(manifest: Manifest) -> list[tuple[Shard, int]]:
-    """Of each item's first tile."""
+    """Return the shard and the row of each item's first tile."""
     if manifest.kind == "slides":
         return [(bag[0], 0) for bag in manifest.bags()]
     return [
@@ -59,7 +59,7 @@ def _of_each_class(labels: list[str]) -> list[int]:
 
 
 async def _tile(visit: Visit, route: str, shard: Shard, row: int) -> bytes:
-    """As a JPEG file, from only as much of the shard as it takes."""
+    """Return a tile as a JPEG file, reading only as much of the shard as it takes."""
 
     async def part(start: int, end: int) -> bytes:
         if not 0 < end - start <= MOST_SAMPLE_BYTES:

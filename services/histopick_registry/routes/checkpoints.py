@@ -102,7 +102,7 @@ async def upload_weights(
 def download_weights(
     caller: Authenticated, request: Request, run_id: RowId, epoch: EpochInPath
 ) -> StreamingResponse:
-    """As they are stored, with every branch."""
+    """Download the weights as they are stored, with every branch."""
     with caller.transaction() as scope:
         checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
         if not checkpoint.in_place:
@@ -112,7 +112,9 @@ def download_weights(
 
 @router.get("/runs/{run_id}/checkpoints/{epoch}/encoder", response_class=StreamingResponse)
 def download_encoder(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -> StreamingResponse:
-    """The branch that the run scored, with its settings, under a name that says its format."""
+    """Download the branch that the run scored, with its settings, under a name that says its
+    format.
+    """
     with caller.transaction() as scope:
         checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
         size = 0 if checkpoint.in_place else size_of(scope.db, run.team_id, str(checkpoint.weights))
@@ -157,7 +159,7 @@ def download_artifact(
     evaluation: Name,
     name: Name,
 ) -> Response:
-    """An overlay, or the per-sample outcomes, of one of a checkpoint's results."""
+    """Download an overlay, or the per-sample outcomes, of one of a checkpoint's results."""
     with caller.transaction() as scope:
         run = scope.get(Run, run_id)
         results = results_of(scope.db, run, Checkpoint.epoch == epoch).values()
@@ -179,7 +181,7 @@ def _artifacts(evaluation: Evaluation, result: Result) -> list[str]:
 
 
 def _samples_response(scope: Scope, dataset: Dataset, result: Result) -> Response:
-    """Joined here, so that it has the dataset's latest columns, also for an older result."""
+    """Join the samples to the dataset's latest columns, which may be newer than the result."""
     index = read_index(scope, dataset.team_id, Manifest.model_validate(dataset.manifest))
     samples = read_whole(scope, result.team_id, result.artifacts[SAMPLES])
     content = samples_csv(samples, index, result.details.get("classes")).encode()

@@ -91,7 +91,7 @@ def delete_dataset(caller: Authenticated, dataset_id: RowId) -> None:
 def download_blob(
     caller: Authenticated, request: Request, dataset_id: RowId, digest: DigestInPath
 ) -> StreamingResponse:
-    """The index or a shard."""
+    """Download the index or a shard."""
     with caller.transaction() as scope:
         dataset = scope.get(Dataset, dataset_id)
         if digest not in Manifest.model_validate(dataset.manifest).blobs():

@@ -51,7 +51,7 @@ def list_jobs(
 
 @router.get("/workers")
 def list_workers(caller: Authenticated) -> Page[WorkerInfo]:
-    """They serve all teams, so what they work on is not shown."""
+    """List the live workers. They serve all teams, so what they work on is not shown."""
     with caller.transaction() as scope:
         workers = [
             WorkerInfo.model_validate(w, from_attributes=True) for w in live_workers(scope.db)

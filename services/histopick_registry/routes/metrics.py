@@ -44,7 +44,7 @@ def import_metrics(caller: Authenticated, run_id: RowId, body: MetricImport) -> 
 
 @router.post("/imports")
 def import_run(caller: Authenticated, body: RunImport) -> ImportReport:
-    """The same, into a run that is given by name."""
+    """Import a table into a run that is given by name."""
     with caller.transaction() as scope:
         own = {"team_id": scope.team_id, "name": body.run}
         if scope.db.scalar(

@@ -38,7 +38,7 @@ def submit_miso(caller: Authenticated, body: MisoRequest) -> JobInfo:
 
 @router.get("/miso/{miso_id}")
 def get_report_card(caller: Authenticated, miso_id: RowId) -> ReportCard:
-    """By the id of its job."""
+    """Return a report card, by the id of its job."""
     with caller.transaction() as scope:
         job = _of_miso(scope.get(Job, miso_id))
     if job.result is None:

@@ -22,7 +22,7 @@ router = closed_router("picks")
 
 @router.get("/runs/{run_id}/aliases")
 def list_aliases(caller: Authenticated, run_id: RowId, paging: Paging) -> Page[AliasInfo]:
-    """Every move of the picks, oldest first."""
+    """List every move of the picks, oldest first."""
     with caller.transaction() as scope:
         history = select(Alias).filter_by(run_id=scope.get(Run, run_id).id)
         return paging.page(scope.db, history, Alias.id, _infos)
@@ -30,7 +30,7 @@ def list_aliases(caller: Authenticated, run_id: RowId, paging: Paging) -> Page[A
 
 @router.get("/runs/{run_id}/aliases/{pick}")
 def get_alias(caller: Authenticated, run_id: RowId, pick: AliasName) -> AliasInfo:
-    """Where the recommendation or a pick was when no score was last due."""
+    """Return where the recommendation or a pick was when no score was last due."""
     with caller.transaction() as scope:
         run = scope.get(Run, run_id)
         if (alias := current_aliases(scope.db, run).get(pick)) is None:
@@ -44,7 +44,7 @@ def get_prunable(
     run_id: RowId,
     keep: Annotated[list[Epoch] | None, Query(description="Epochs to keep anyway.")] = None,
 ) -> Prunable:
-    """The epochs whose weights nothing needs."""
+    """List the epochs whose weights nothing needs."""
     with caller.transaction() as scope:
         return pruning.prunable(scope.db, scope.get(Run, run_id), keep or ())
 

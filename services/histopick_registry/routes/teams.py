@@ -59,7 +59,7 @@ def revoke_token(caller: Authenticated, token_id: RowId) -> None:
 
 @router.get("/events")
 def list_events(caller: Authenticated, paging: Paging) -> Page[EventInfo]:
-    """Who changed what, oldest first."""
+    """List who changed what, oldest first."""
 
     def describe(events: Sequence[Event]) -> list[EventInfo]:
         return [EventInfo.model_validate(event, from_attributes=True) for event in events]

@@ -109,7 +109,7 @@ def is_archive(name: str) -> bool:
 def mounted(
     source: Path, parts: Iterable[Path], folder_for: Callable[[Path, list[str]], str]
 ) -> ArchivePath:
-    """As if each archive among `parts` were unpacked where it lies. `source` is or holds them.
+    """Show each archive among `parts` as if unpacked where it lies. `source` is or holds them.
 
     `folder_for` takes an archive and its members' names, and gives the folder to unpack it into.
     """
@@ -137,7 +137,7 @@ def mounted(
 
 
 def on_disk(path: Path) -> Path:
-    """For a library that opens files itself."""
+    """Return a real file with this content, for a library that opens files itself."""
     return _copy_of(path, path.opened, path.suffix) if isinstance(path, ArchivePath) else path
 
 
@@ -146,13 +146,13 @@ def tar_members(path: Path) -> list[Member]:
 
 
 def read_member(tar: Path, member: Member) -> bytes:
-    """`tar` is from `plain_tar`."""
+    """Read one member of a file from `plain_tar`."""
     with tar.open("rb", buffering=0) as file:
         return os.pread(file.fileno(), member.size, member.offset)
 
 
 def plain_tar(path: Path) -> Path:
-    """Decompressed, since only then can its members be read in any order."""
+    """Decompress a tar file, since only then can its members be read in any order."""
     with on_disk(path).open("rb") as file:
         if not file.read(5).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ")):
             return on_disk(path)

@@ -21,7 +21,7 @@ class Tiles(Protocol):
 
 
 def as_array(values: Any) -> Array:
-    """A numpy view of an array, a nested list or a tensor, without importing torch."""
+    """Return a numpy view of an array, a nested list or a tensor, without importing torch."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:

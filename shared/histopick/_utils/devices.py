@@ -35,7 +35,7 @@ class Device:
     threads: int | None = None  # its share of the cores, where there are several devices
 
     def variables(self) -> dict[str, str]:
-        """For a process that is to compute on it."""
+        """Return the environment of a process that is to compute on this device."""
         threads = os.environ.get("OMP_NUM_THREADS") or self.threads
         return {VISIBLE: self.gpu or ""} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
 
@@ -44,7 +44,7 @@ ALL_CORES = Device("cpu0")
 
 
 def probed(gpu: str) -> Device:
-    """Raises `DeviceError` unless that GPU computes. One that is only full counts as working."""
+    """Return the GPU, or raise `DeviceError` if it cannot compute. A full one counts as working."""
     said, error = _ask_torch(_COMPUTE, {VISIBLE: gpu})
     if error and not _NO_MEMORY.search(error):
         raise DeviceError(f"GPU {gpu} cannot be used ({error}).")
@@ -54,7 +54,7 @@ def probed(gpu: str) -> Device:
 
 @cache
 def default_device() -> tuple[Device, str | None]:
-    """The first GPU if it works. Otherwise the CPU and, if there is a driver, what is wrong."""
+    """Return the first GPU if it works, or the CPU and, if there is a driver, what is wrong."""
     if not (_has_driver() and _visible() != []):
         return ALL_CORES, None
     try:
@@ -68,7 +68,7 @@ def has_gpu() -> bool:
 
 
 def usable_devices(asked: str | int | Iterable[str | int]) -> tuple[list[Device], list[str]]:
-    """From `all`, `0,1` or `cpu,cpu`. Also gives why any GPU is left out."""
+    """Return the devices that `all`, `0,1` or `cpu,cpu` means, and why any GPU is left out."""
     text = ",".join(map(str, asked)) if isinstance(asked, list | tuple | range) else str(asked)
     words = re.split(r"[,\s]+", text.strip(", "))
     if {word.lower() for word in words} == {"cpu"}:
@@ -100,7 +100,7 @@ def explaining_gpu_memory(remedy: str = "Use a larger GPU.") -> Iterator[None]:
 
 
 def _gpus_named(word: str, text: str) -> list[str]:
-    """Numbers count among the visible GPUs, as torch's do."""
+    """Return the GPUs that a word names. Numbers count among the visible ones, as torch's do."""
     visible, number = _visible(), word.lower().removeprefix("cuda:")
     if word.startswith(("GPU-", "MIG-")):
         return [word]
@@ -146,7 +146,10 @@ def _require_driver() -> None:
 
 
 def _has_driver() -> bool:
-    """Every NVIDIA driver and container runtime brings this. torch takes seconds to say no."""
+    """Look for NVIDIA's driver.
+
+    Every NVIDIA driver and container runtime brings this. torch takes seconds to say no.
+    """
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -155,7 +158,7 @@ def _has_driver() -> bool:
 
 
 def _ask_torch(code: str, variables: dict[str, str]) -> tuple[str, str | None]:
-    """What it printed, and the first line of its error."""
+    """Run code in another process, and return its output and the first line of its error."""
     script = f"try:\n import torch; {code}\nexcept Exception as e: raise SystemExit(f'\\0{{e!s}}')"
     try:
         done = subprocess.run(

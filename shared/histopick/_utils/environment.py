@@ -81,5 +81,5 @@ def check_limit(setting: str, amount: int, subject: object) -> None:
 
 
 def cores() -> int:
-    """Those that this process may use, which under Slurm are not all of the machine's."""
+    """Count the cores that this process may use, which under Slurm are not all of the machine's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -18,7 +18,7 @@ _OTHER_NUMBERS = re.compile(
 
 
 def numbers_in(name: str) -> list[str]:
-    """Those that could be its epoch."""
+    """Return the numbers in a file's name that could be its epoch."""
     return EPOCH.findall(name) or re.findall(r"\d+", _OTHER_NUMBERS.sub("_", name))
 
 

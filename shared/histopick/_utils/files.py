@@ -28,7 +28,7 @@ Chunks = Iterable[bytes]
 
 
 def digest_of(document: object) -> str:
-    """SHA-256 of a JSON document, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON document, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
@@ -45,7 +45,7 @@ def digest_of_file(path: Path) -> str:
 
 
 def fingerprint(path: Path) -> tuple[str, int, int, int, int]:
-    """What tells, without reading a file, that it is the one seen before.
+    """Return what tells, without reading a file, that it is the one seen before.
 
     `cp -p` and `rsync -t` keep the size and the modification time. Nothing keeps the change time.
     """
@@ -59,7 +59,7 @@ def fingerprint(path: Path) -> tuple[str, int, int, int, int]:
 
 
 def state_of(paths: Iterable[Path]) -> str:
-    """A digest of their fingerprints, by whichever path they are reached."""
+    """Return a digest of the files' fingerprints, by whichever path they are reached."""
     return digest_of([fingerprint(path)[1:] for path in paths])
 
 
@@ -123,7 +123,7 @@ def write_chunks(path: Path, chunks: Chunks) -> None:
 
 
 def is_abandoned(path: Path, seconds: float = ABANDONED_AFTER_SECONDS) -> bool:
-    """Whether a temporary file is so old that its writer must have been killed."""
+    """Tell whether a temporary file is so old that its writer must have been killed."""
     return time.time() - path.stat().st_mtime > seconds
 
 
@@ -135,7 +135,7 @@ def remove_abandoned(folders: Iterable[Path]) -> None:
 
 
 def remove_partial(files: Iterable[Path], seconds: float) -> list[int]:
-    """Of files that are being written, those that no longer grow. Gives their sizes."""
+    """Delete the half-written files that no longer grow, and return their sizes."""
     sizes = []
     for file in files:
         with suppress(OSError):  # it was finished meanwhile
@@ -169,7 +169,10 @@ def is_read_only(home: Path) -> bool:
 
 
 def cache_of(home: Path) -> Path:
-    """A home that is read-only has a temporary one, for as long as this process."""
+    """Return the home's cache.
+
+    A read-only home has a temporary one, for the life of the process.
+    """
     if is_read_only(home):
         return Path(_temporary_cache().name)
     make_home(home)
@@ -183,7 +186,7 @@ def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
 
 
 def scratch_folder(home: Path) -> Path:
-    """For large temporary folders, since the system's is often small."""
+    """Return a place for large temporary folders, since the system's is often small."""
     folder = cache_of(home) / "scratch"
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder.iterdir())
@@ -198,12 +201,12 @@ def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:
 
 
 def is_file(typed: Path) -> bool:
-    """`Path.is_file` raises on what cannot be a name at all, such as a very long cell."""
+    """Do as `Path.is_file`, but do not raise on what cannot be a name, such as a very long cell."""
     return typed.is_file() if isinstance(typed, ArchivePath) else os.path.isfile(typed)  # noqa: PTH113
 
 
 def is_clutter(name: str) -> bool:
-    """Whether an archiver, a file manager or a notebook left this entry behind."""
+    """Tell whether an archiver, a file manager or a notebook left this entry behind."""
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -216,7 +219,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def walk(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative POSIX paths of the files below a folder. Follows links, but not in circles."""
+    """Yield the relative POSIX paths of the files below a folder. Follow links, but no circles."""
     if isinstance(folder, ArchivePath):
         for name in filterfalse(is_clutter, folder.names()):
             path = folder / name
@@ -237,14 +240,14 @@ def walk(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> Iterator[st
 
 
 def as_path(value: object, subject: str) -> str:
-    """A path or a name, as the caller spelt it."""
+    """Return a path or a name, as the caller spelt it."""
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{subject} must be a path or a name, not {type(value).__name__}.")
     return os.fsdecode(value)
 
 
 def as_paths(value: object, subject: str) -> list[str]:
-    """From one, or from several."""
+    """Return a list of paths or names, from one or from several."""
     several = isinstance(value, Iterable) and not (
         isinstance(value, str) or hasattr(value, "keys") or hasattr(value, "model_dump")
     )

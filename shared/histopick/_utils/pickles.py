@@ -47,7 +47,10 @@ class _Unpickler(pickle._Unpickler):  # the C one allocates whatever a damaged f
 
 
 def unpickle(file: IO[bytes], identifiers: list[Any] | None = None) -> Any:
-    """What lies outside the pickle stands in it as an identifier, which `identifiers` collects."""
+    """Read a pickle as data.
+
+    What lies outside the pickle stands in it as an identifier, which `identifiers` collects.
+    """
     unpickler = _Unpickler(file, encoding="latin1")
     unpickler.identifiers = [] if identifiers is None else identifiers
     return unpickler.load()
@@ -99,7 +102,7 @@ class Simplifier:
 
 
 def numeric_array(record: Record) -> "np.ndarray[Any, Any]":
-    """Raises ValueError, or the like, for anything else."""
+    """Rebuild a pickled array of numbers, and raise ValueError, or the like, for anything else."""
     _, shape, dtype, is_fortran, content = record.state
     kind = np.dtype(str(dtype.arguments[0])).newbyteorder(dtype.state[1])
     if kind.kind not in "biuf":

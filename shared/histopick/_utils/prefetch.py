@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @contextmanager
 def prefetched(calls: Iterable[Callable[[], T]], threads: int) -> Iterator[Iterator[T]]:
-    """Their results, in order. It starts at once, and runs no more than `threads` ahead."""
+    """Start the calls at once, at most `threads` ahead, and yield their results in order."""
     pool, waiting = ThreadPoolExecutor(threads), iter(calls)
     started = deque(map(pool.submit, islice(waiting, threads)))
 

@@ -21,7 +21,7 @@ class Progress:
 
 
 def is_among(message: str, said: set[str]) -> bool:
-    """Also if it was said with an example at its end."""
+    """Tell whether the message was said, even with an example at its end."""
     return any(note.startswith(message) for note in said)
 
 

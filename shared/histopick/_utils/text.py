@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 
 def truncated_list(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
-    """The first few items of a list that may be long, for a message."""
+    """Return the first few items of a list that may be long, for a message."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return separator.join(texts[:most]) + rest
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:
-    """The same, with `and` before the last."""
+    """Do as `truncated_list`, with `and` before the last item."""
     *first, last = [str(item) for item in items] or [""]
     if len(first) >= most:
         return truncated_list([*first, last], most)
@@ -20,7 +20,7 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 
 def printable(text: str) -> str:
-    """Without what a database or an encoding would refuse."""
+    """Return the text without what a database or an encoding would refuse."""
     return re.sub(r"[\x00-\x1f\ud800-\udfff]", "?", text)
 
 

@@ -63,7 +63,7 @@ def _average(api: Api, name: str, first: int, last: int) -> CheckpointFile:
 
 
 def _as_evaluated(file: Path, weights: str, suite: Suite, version: int) -> Path:
-    """Only the branch that the run scored, with the run's pixel statistics and pooling."""
+    """Write only the branch that the run scored, with the run's pixel statistics and pooling."""
     options, overrides = suite.reading_options(), suite.settings().encoder
     settings = options.model_dump(exclude_none=True) | overrides.model_dump(exclude_none=True)
     if suite.branch == "student" and not settings:

@@ -60,7 +60,7 @@ class Api:
         return cache_of(self.home) / "blobs" / digest
 
     def local_file(self, route: str, digest: str, *, is_stored: bool = True) -> Path:
-        """The blob that a route gives, as a file that must not be changed."""
+        """Return the blob that a route gives, as a file that must not be changed."""
         if self.http.embedded and is_stored:
             return self.http.embedded.blob_path(digest)
         file = self.cached(digest)
@@ -72,7 +72,9 @@ class Api:
         )
 
     def remembered(self, what: object, model: type[M], fetch: Callable[[], M]) -> M:
-        """The server's answer or, while it is down, its last one. So training can start anyway."""
+        """Return the server's answer or, while it is down, its last one, so that training can
+        start.
+        """
         if self.http.embedded:
             return fetch()
         key = [what, self.http.url, self.http.token]  # the memo keeps only a digest of its keys
@@ -106,7 +108,7 @@ class Api:
         return self.http.fetch(RunInfo, "GET", f"/runs/{run}")
 
     def last_known(self, run: int) -> RunInfo | None:
-        """Asked once, so that a training loop does not wait for a shared server again."""
+        """Return what is known of a run. It asks once, so a training loop does not wait again."""
         if run not in self._known_runs or self.http.embedded:
             self._known_runs[run] = None
             with suppress(UnavailableError):
@@ -181,7 +183,7 @@ class Api:
         return self.http.fetch(JobInfo, "GET", f"/jobs/{job}")
 
     def wait_for(self, job: JobInfo, show: Callable[[float], None]) -> JobInfo:
-        """The job once it has ended. `show` gets its progress meanwhile."""
+        """Wait for the job to end, and return it. `show` gets its progress meanwhile."""
         with self.polling(job.pool) as pause:
             while (job := self.job(job.id)).state in ACTIVE_STATES:
                 show(job.progress)
@@ -190,7 +192,7 @@ class Api:
 
     @contextmanager
     def polling(self, pool: str | None) -> Iterator[Callable[[], float]]:
-        """Gives a pause, which sleeps a little longer each time, and says how long all took."""
+        """Yield a pause, which sleeps a little longer each time, and says how long all took."""
         started = time.monotonic()
 
         def pause() -> float:
@@ -215,7 +217,7 @@ class Api:
 
 
 def _the_one(found: list[Shared], kind: str, team: str, name: str) -> Shared:
-    """That team's; or else the caller's own; or else the only one."""
+    """Choose the one of that team; or else the caller's own; or else the only one."""
     chosen = [x for x in found if x.team == team] if team else [x for x in found if x.own] or found
     if not chosen:
         whose = f"Team {team} shares" if team else "There is"

@@ -38,7 +38,7 @@ def axis_for(
     known: Sequence[CheckpointInfo],
     asked: Axis | None = None,
 ) -> Axis:
-    """`known` are the run's checkpoints."""
+    """Decide between epochs and steps. `known` are the run's checkpoints."""
     if run and known and run.axis == "step":
         if asked == "epoch":
             raise InputError(f"Run {run.name} goes by step. Leave out --axis, or start a new run.")
@@ -60,7 +60,7 @@ def go_by_step(api: Api, run: RunInfo) -> None:
 
 
 def _epochs_collide(positions: Sequence[Position]) -> bool:
-    """As within one training, where the epoch never falls as the step rises."""
+    """Tell whether epochs repeat as in one training, where they never fall as the step rises."""
     ordered = sorted({(s, e) for e, s, _ in positions if e is not None and s is not None})
     rises = [later - earlier for (_, earlier), (_, later) in pairwise(ordered)]
     return min(rises, default=1) == 0

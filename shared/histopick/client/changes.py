@@ -13,7 +13,7 @@ from histopick.slides.labelled import read_slide_set
 
 
 def changed_since_packing(datasets: Iterable[DatasetInfo]) -> Iterator[str]:
-    """A warning for each. Files that this machine does not have cannot be told of."""
+    """Yield a warning for each dataset whose files have changed, if this machine has them."""
     for dataset in datasets:
         if (origin := dataset.manifest.about.origin) and _has_changed(origin):
             yield (

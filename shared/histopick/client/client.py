@@ -39,7 +39,7 @@ class Client:
         factories.trust_home(environment.home)
 
     def run(self, name: str, *, create: bool = True) -> Run:
-        """Your team's run of that name, which is made if it is new.
+        """Return your team's run of that name, which is made if it is new.
 
             >>> client.run("luad", create=False).name
             'luad'
@@ -60,7 +60,7 @@ class Client:
         return self._opened(self.api.remembered(["run", name], RunSummary, find))
 
     def runs(self) -> list[Run]:
-        """Your team's runs, and those that other teams share.
+        """Return your team's runs, and those that other teams share.
 
         >>> "luad" in [run.name for run in client.runs()]
         True
@@ -101,6 +101,6 @@ class PrivateClient(Client):
 
 
 def in_default_registry(run: str, which: str) -> CheckpointFile:
-    """What `RUN@which` stands for, where there is no client at hand."""
+    """Return what `RUN@which` stands for, where there is no client at hand."""
     with Client() as client:
         return stored_checkpoint(client.api, run, which)

@@ -50,12 +50,12 @@ class EmbeddedServer(Protocol):
         """Raise if no worker is left for that pool's jobs."""
 
     def notes(self) -> list[str]:
-        """On the devices that cannot be used."""
+        """Return notes on the devices that cannot be used."""
 
     def working(
         self, devices: Sequence[Device], pool: Pool | None, results: Path | None
     ) -> AbstractContextManager[None]:
-        """For so long, with those workers, that pool for new runs, and that folder of results."""
+        """Use those workers, that pool for new runs and that folder of results, within a block."""
 
     def default_pool(self) -> Pool: ...
 
@@ -109,7 +109,10 @@ class Connection:
         retry: bool = True,
         **options: Any,
     ) -> httpx2.Response:
-        """`retry` repeats the request through an outage, so repeating it must be harmless."""
+        """Send a request.
+
+        `retry` repeats it through an outage, so repeating it must be harmless.
+        """
         if body is not None:
             options["json"] = body.model_dump(mode="json")
 

@@ -38,7 +38,7 @@ def locate(api: Api, data: Data) -> DatasetInfo | Path:
 
 
 def dataset_name(source: Path, manifest: Manifest) -> str:
-    """From its path and its contents."""
+    """Name a dataset from its path and its contents."""
     stem = source.name[: limits().max_name_characters // 2]
     stem = "".join(c if c.isprintable() and c != "\\" else "_" for c in stem).strip()
     details = {"details": manifest.about.details} if manifest.about.details else {}
@@ -52,7 +52,7 @@ def register(api: Api, source: Path, manifest: Manifest) -> DatasetInfo:
 
 
 def training_tiles(api: Api, data: Data, skip_corrupt: bool) -> DatasetInfo:
-    """A registered dataset, or all of a folder, which is packed as JPEG."""
+    """Return a registered dataset, or all of a folder, which is packed as JPEG."""
     found = locate(api, data)
     if isinstance(found, Path):
         packer = Packer(api.transfers, api.memo, api.reporter, skip_corrupt, for_training=True)

@@ -199,7 +199,7 @@ class Run:
         return Selection.of(self._api.select(request))
 
     def metrics(self) -> Columns:
-        """`epoch` and a column per metric, with None where a value is missing.
+        """Return `epoch` and a column per metric, with None where a value is missing.
 
         >>> run.metrics()["loss"]
         [4.2]

@@ -92,7 +92,7 @@ class CheckpointScan:
 
     @cached_property
     def last_reading(self) -> Reading | None:
-        """How the most trained file is read, which shows its model best."""
+        """Return how the most trained file is read, which shows its model best."""
         order = {
             file: (at.epoch or 0, at.step or 0)
             for file, at in self.positions.items()
@@ -160,7 +160,10 @@ class CheckpointScan:
             go_by_step(self.api, self.run)
 
     def record(self, run: int, epochs: Iterable[SavedEpoch]) -> int:
-        """Gives how many the run took. Its picks wait for more, until it is reconciled."""
+        """Record the epochs, and return how many the run took.
+
+        Its picks wait until it is reconciled.
+        """
         taken = 0
         for saved in epochs:
             try:
@@ -184,7 +187,10 @@ class CheckpointScan:
         return START if file == self.start else Position.of(file, stored)
 
     def _options_of(self, file: CheckpointFile) -> ReadOptions:
-        """The start is often a published model, which has nothing at the run's key."""
+        """Choose how to read a file.
+
+        The start is often a published model, without the run's key.
+        """
         if file == self.start and self.options.key:
             try:
                 reading_of(self.api, file, self.options, self.version)
@@ -228,7 +234,7 @@ class CheckpointScan:
         upload: bool,
         location: Location | None,
     ) -> Weights | None:
-        """None if they were pruned."""
+        """Prepare a file's weights, or return None if they were pruned."""
         prepare = partial(prepare_weights, self.api, file, self._options_of(file), self.version)
         if self.pruned and prepare(upload=False).digest in self.pruned:
             return None
@@ -316,7 +322,7 @@ def default_run_name(source: str) -> str:
 
 
 def losses_in_dino_log(folder: Path) -> dict[int, float]:
-    """Training loss by stored epoch, which in DINO is one more than the epoch in its log."""
+    """Read the training loss by stored epoch, which in DINO is one more than the log's epoch."""
     try:
         log = read_table(folder / "log.txt", TableOptions()).to_columns()
     except HistopickError:

@@ -115,7 +115,7 @@ def _register(api: Api, like: DatasetInfo, manifest: Manifest) -> str:
 
 
 def _identities(api: Api, dataset: DatasetInfo, index: Index) -> list[set[str]]:
-    """Those that are left out already have none."""
+    """Return what identifies each item. Those that are left out already have nothing."""
     every = leaks.identities(index, _fingerprints(api, dataset))
     left_out = index.left_out or [False] * len(every)
     return [set() if is_out else own for own, is_out in zip(every, left_out, strict=True)]

@@ -52,7 +52,7 @@ class SlidePacker:
 
     @cached_property
     def counts(self) -> dict[str, _Counts]:
-        """Each slide's tiles. All that cannot serve are named, before any is cut."""
+        """Count each slide's tiles. All slides that cannot serve are named, before any is cut."""
         counts, problems, slides = {}, [], self.found.slides
         with self.api.reporter.task("Looking at the slides", len(slides)) as progress:
             for name, slide in slides.items():
@@ -68,7 +68,7 @@ class SlidePacker:
         return counts
 
     def items(self) -> list[Item]:
-        """As the index will have them, except that tiles are named and shuffled otherwise."""
+        """List the items as the index will, though it names and shuffles tiles otherwise."""
         if self.kind == "slides":
             return [slide.item for slide in self.found.slides.values()]
         items = [
@@ -86,7 +86,7 @@ class SlidePacker:
         return f"{self.found.source.name}: {facts}."
 
     def remarks(self) -> tuple[list[str], list[str]]:
-        """Notes and warnings, which it also says."""
+        """Report the notes and warnings, and return them."""
         found = self.found
         notes = [*found.notes, *audit.notes_on_columns(found.source, found.columns)]
         items = [slide.item for slide in found.slides.values()]
@@ -131,7 +131,7 @@ class SlidePacker:
         return separated(index_of(items), self.found.source.name, columns, no_groups=self.no_groups)
 
     def preview(self) -> Manifest:
-        """The manifest without the work."""
+        """Predict the manifest, without tiling."""
         shards, slides = [], []
         for name, counts in self.counts.items():
             digest, tiles = digest_of([name, counts.by_label]), sum(counts.by_label.values())

@@ -78,7 +78,7 @@ class Tiler:
         return places_from_csv(self.api.http.send("GET", route).content)
 
     def interleaved(self, slides: list[Tiled]) -> Iterator[tuple[Shard, list[Item]]]:
-        """The shards of all slides in turn, each with its tiles' names."""
+        """Yield the shards of all slides in turn, each with its tiles' names."""
 
         def shards_of(slide: Tiled) -> Iterator[tuple[Shard, list[Item]]]:
             items = [
@@ -115,7 +115,7 @@ class Tiler:
 def tile_for_training(
     tiler: Tiler, slides: Mapping[str, Path], settings: TileSettings
 ) -> tuple[Manifest | None, list[Tiled]]:
-    """A dataset to pre-train on, with other slides' tiles for the rank metrics."""
+    """Make a dataset to pre-train on, with other slides' tiles for the rank metrics."""
 
     def tile(names: Collection[str], held_out: Collection[str]) -> dict[str, Tiled]:
         # Twice what the rank metrics take, since some slides have fewer.

@@ -39,7 +39,9 @@ class Spool:
 
     @cached_property
     def _folder(self) -> Path:
-        """By team and not by token, so that a new token sends what an old one left."""
+        """Return the team's folder, not the token's, so that a new token sends what an old one
+        left.
+        """
         return self._api.home / "spool" / digest_of([self._api.http.url, self.identity.team])[:16]
 
     def refused(self) -> list[Path]:
@@ -130,7 +132,7 @@ class Spool:
 
 
 def _copy(file: Path, folder: Path) -> str:
-    """With its shards and configs. Gives the name of the copy."""
+    """Copy a checkpoint with its shards and configs, and return the name of the copy."""
     name = file.name if is_features(file.name) or shards_of(file) else _WEIGHTS
     # Copies and not links, since trainers overwrite their files in place.
     for part in parts_of(file):

@@ -55,7 +55,10 @@ class SuiteDraft:
         return dataset
 
     def leave_out_held_out(self) -> None:
-        """The samples keep their sizes, and so the other evaluations their protocols."""
+        """Drop the held-out tasks.
+
+        The samples keep their sizes, and so the other evaluations their protocols.
+        """
         self.suite = self.suite.model_copy(update={"held_out": {}})
         names = self.suite.dataset_names()
         self.samples = {name: s for name, s in self.samples.items() if name in names}

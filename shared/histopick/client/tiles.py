@@ -23,7 +23,7 @@ Batches = Iterator[tuple[list[str], Array]]  # paths, and their (n, 224, 224, 3)
 
 
 def tile_batches(api: Api, data: Data, skip_corrupt: bool) -> tuple[int, Batches]:
-    """How many tiles there are, and the tiles."""
+    """Return how many tiles there are, and the tiles."""
     found = locate(api, data)
     if isinstance(found, DatasetInfo):
         if found.manifest.kind not in ("tiles", "classes"):

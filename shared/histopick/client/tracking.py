@@ -27,7 +27,7 @@ class Mirror:
         self._thread.start()
 
     def end(self, selection: Selection | None) -> str | None:
-        """Gives a warning if the tracker lacks something."""
+        """Write the last scores, and return a warning if the tracker lacks something."""
         if selection and (best := selection.recommended):
             text = " ".join([f"{headline(selection, best)}.", *grounds(selection, best)])
             self._summary = {f"recommended_{selection.axis}": best.epoch, "recommendation": text}

@@ -52,7 +52,10 @@ class Transfers:
         return digest
 
     def put_chunks(self, chunks: Chunks, scratch: Path) -> str:
-        """An embedded home writes them just once. A server's upload needs a file, to resume."""
+        """Store the chunks as one blob.
+
+        An embedded home writes them just once. A server's upload needs a file, to resume.
+        """
         if self.http.embedded:
             return self.http.embedded.put_chunks(chunks)
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -89,5 +92,5 @@ class Transfers:
 
 
 def _timeout(size: int) -> float:
-    """The server answers only when the blob store has all of it."""
+    """Allow for the size, since the server answers only when the blob store has all of it."""
     return TIMEOUT_SECONDS + size / SLOWEST_JOIN_BYTES_PER_SECOND

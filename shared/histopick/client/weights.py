@@ -39,7 +39,7 @@ class Weights(Numbers):
 
 
 def reader_of(run: RunInfo | None) -> tuple[ReadOptions, int]:
-    """The options and the version with which its files are read."""
+    """Return the options and the reader's version with which a run's files are read."""
     options = run.suite.reading_options() if run and run.suite else ReadOptions()
     return options, run.reader_version if run else READER_VERSION
 
@@ -55,7 +55,7 @@ def stored_position(api: Api, file: CheckpointFile, version: int) -> Numbers:
 
 
 def location_of(api: Api, file: CheckpointFile) -> Location | None:
-    """Taken before a file is read, so that a change in between shows."""
+    """Note a file's place and state before it is read, so that a change in between shows."""
     if file.is_in_a_cache:
         return None
     with suppress(InputError, OSError):  # reading it will tell of these
@@ -66,7 +66,7 @@ def location_of(api: Api, file: CheckpointFile) -> Location | None:
 def known_weights(
     api: Api, file: CheckpointFile, options: ReadOptions, version: int
 ) -> Weights | None:
-    """Of a file that is unchanged since it was last read."""
+    """Return the weights of a file that is unchanged since it was last read."""
     return api.weights_memo.get(_key(file, options, version), Weights)
 
 
@@ -80,7 +80,7 @@ def prepare_weights(
     is_private_copy: bool = False,
     is_for_a_run: bool = True,
 ) -> Weights:
-    """A file that is unchanged since it was last sent is not opened.
+    """Reduce a file to canonical weights. One that is unchanged since it was sent is not opened.
 
     A run's protocols hold the corrections of its readings. Other weights are stored with them.
     """

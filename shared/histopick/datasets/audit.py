@@ -48,7 +48,7 @@ def warnings_on(sample: Sample) -> list[str]:
 
 
 def check_items(source: Path, items: list[Item], columns: dict[str, ColumnRole]) -> Iterator[str]:
-    """Raises if an item has several labels, and otherwise gives warnings."""
+    """Refuse an item with several labels, and otherwise yield warnings."""
     label = next((column for column, role in columns.items() if role == "label"), None)
     counts = Counter(item.label or "" for item in items)
     if label and signs_of_a_scale(counts):

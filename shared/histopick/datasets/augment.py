@@ -55,7 +55,7 @@ class Augmentation:
 
 
 def multi_crop(settings: CropSettings) -> list[Augmentation]:
-    """The two global crops, and then the local ones."""
+    """Return the two global crops, and then the local ones."""
     colours = {field.name for field in fields(Augmentation)} - {"solarise"}
     first = Augmentation(
         settings.global_size, settings.global_scale, **settings.model_dump(include=colours)
@@ -67,7 +67,7 @@ def multi_crop(settings: CropSettings) -> list[Augmentation]:
 def crop_box(
     height: int, width: int, scale: tuple[float, float], random: np.random.Generator
 ) -> tuple[int, int, int, int]:
-    """Top, left, height and width of a box with a random share of the area."""
+    """Draw the top, left, height and width of a box with a random share of the area."""
     for _ in range(10):
         area = height * width * random.uniform(*scale)
         aspect = math.exp(random.uniform(-1, 1) * math.log(MAX_ASPECT))

@@ -39,7 +39,10 @@ class Columns:
 
     @classmethod
     def among(cls, columns: Iterable[str], given: Mapping[ColumnRole, str | None]) -> "Columns":
-        """`given` are the roles that are settled, or that None keeps empty."""
+        """Find each role's column.
+
+        `given` are the roles that are settled, or that None keeps empty.
+        """
         free = [column for column in columns if column not in given.values()]
         # A nested field, such as `meta/patient`, goes by its last name too.
         by_key = {names.key(c.rpartition("/")[2]): c for c in reversed(free)}
@@ -59,7 +62,7 @@ class Columns:
         return next((column for column, own in self.roles.items() if own == role), None)
 
     def fitting(self, rows: list[dict[str, str]], notes: list[str], source: str) -> "Columns":
-        """Without a split or a slide column whose cells do not serve as one."""
+        """Drop a split or a slide column whose cells do not serve as one."""
         split, group, roles = self["split"], self["group"], dict(self.roles)
         # One wrong cell is a slip, which is refused later. With none right, it is no split.
         is_a_split = any(row.get(split or "", "").lower() in SPLIT_SPELLINGS for row in rows)
@@ -74,7 +77,7 @@ class Columns:
         return Columns(roles)
 
     def described(self, item: Item, row: Mapping[str, str], place: str) -> Item:
-        """The item with what its row says. `place` names that row in an error."""
+        """Return the item with what its row says. `place` names that row in an error."""
         values, attributes = dict[str, str](), {}
         for column, role in self.roles.items():
             if role in ("label", "split", "group"):
@@ -117,5 +120,5 @@ def filled_cell(row: Mapping[str, str], column: str, place: str) -> str:
 
 
 def _whole(cell: str) -> str:
-    """A gap in a column of whole numbers makes pandas write 7 as 7.0."""
+    """Turn 7.0 into 7, since a gap in a column of whole numbers makes pandas write it so."""
     return re.sub(r"^(\d+)\.0+$", r"\1", cell) if cell.endswith("0") else cell

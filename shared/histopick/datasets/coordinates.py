@@ -14,7 +14,7 @@ from histopick.schemas.slides import Coordinates
 
 
 def coordinate_files(slides: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:
-    """By slide, for those that have any."""
+    """Return the files of coordinates by slide, for the slides that have any."""
     by_stem: dict[str, list[str]] = {}
     for file in files:
         by_stem.setdefault(re.sub("_patches$", "", Path(file).stem.casefold()), []).append(file)
@@ -22,7 +22,7 @@ def coordinate_files(slides: Iterable[str], files: Iterable[str]) -> dict[str, l
 
 
 def read_coordinates(files: list[Path]) -> Coordinates | None:
-    """Of one slide, whose files of features repeat them. None if no file has any."""
+    """Read one slide's coordinates, which its files of features repeat, if any file has them."""
     found = {path: fields for path in files if (fields := _fields_in(path))}
     sized = {p: Coordinates.checked(fields, p) for p, fields in found.items() if fields["size"]}
     if found and not sized:

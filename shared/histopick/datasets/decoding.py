@@ -37,7 +37,7 @@ class Decoder:
         self.sample, self._skip_corrupt, self._reader = sample, skip_corrupt, sample.reader
 
     def __call__(self, items: Iterable[Item]) -> Iterator[Decoded | None]:
-        """In order; None for a corrupt image that may be skipped."""
+        """Decode the items in order, with None for a corrupt image that may be skipped."""
         # A short queue, unlike `pool.map`, keeps few large images in memory at once.
         with ThreadPoolExecutor(THREADS) as pool:
             ahead: deque[Future[Decoded | None]] = deque()

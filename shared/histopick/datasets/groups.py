@@ -188,7 +188,10 @@ def _are_bare_places(stems: list[str], names: list[_Name]) -> bool:
 
 
 def _are_slides(keys: list[str], names: list[_Name], is_sure: bool) -> bool:
-    """Slides have several tiles each, and are no coordinates, classes or kinds of tile."""
+    """Tell whether the keys name slides.
+
+    Slides have several tiles each, and are no coordinates, classes or kinds of tile.
+    """
     labels_of = defaultdict(set)
     for key, name in zip(keys, names, strict=True):
         labels_of[key].add(name.label)

@@ -44,7 +44,7 @@ def read_image(path: Path) -> Array:
 
 
 def read_raw(path: Path, content: Content | None, notes: list[str]) -> Raw:
-    """With `content`, the path only names the image."""
+    """Read an image's own samples. With `content`, the path only names the image."""
     if isinstance(content, np.ndarray):
         return content
     with _readable(path):
@@ -56,7 +56,7 @@ def read_raw(path: Path, content: Content | None, notes: list[str]) -> Raw:
 
 
 def brightest(raw: Raw) -> float:
-    """Of an image that is deeper than 8 bits, and otherwise 0. Hot pixels do not count."""
+    """Return the top value, without hot pixels, of an image deeper than 8 bits, and otherwise 0."""
     if isinstance(raw, Image.Image) or raw.dtype in (np.uint8, bool):
         return 0
     samples = np.nan_to_num(raw[..., :3] if raw.ndim == 3 else raw)
@@ -64,7 +64,7 @@ def brightest(raw: Raw) -> float:
 
 
 def rgb(raw: Raw, brightest_of_all: Callable[[], float], warnings: list[str]) -> Image.Image:
-    """Deep samples are scaled alike in a whole dataset, by its brightest."""
+    """Convert to RGB. Deep samples are scaled alike in a whole dataset, by its brightest."""
     if not isinstance(raw, Image.Image):
         deep = raw.dtype not in (np.uint8, bool)
         raw = Image.fromarray(_in_8_bits(raw, brightest_of_all(), warnings) if deep else raw)
@@ -74,7 +74,7 @@ def rgb(raw: Raw, brightest_of_all: Callable[[], float], warnings: list[str]) ->
 
 
 def as_tile(image: Image.Image) -> Array:
-    """(224, 224, 3): a bicubic resize of the short side, then a centre crop."""
+    """Make a (224, 224, 3) tile, by a bicubic resize of the short side and a centre crop."""
     width, height = image.size
     scale = TILE_SIZE / min(width, height)
     resized = (round(width * scale), round(height * scale))
@@ -87,7 +87,7 @@ def as_tile(image: Image.Image) -> Array:
 
 
 def as_bag(image: Image.Image) -> Array:
-    """(n, 224, 224, 3): a centred grid of tiles, row by row. A smaller image is one tile."""
+    """Cut a centred grid of (n, 224, 224, 3) tiles, row by row. A smaller image is one tile."""
     (columns, left), (rows, top) = (divmod(side, TILE_SIZE) for side in image.size)
     if not (rows and columns):
         return as_tile(image)[None]

@@ -131,7 +131,7 @@ def named(index: Index, items: Collection[int]) -> str:
 def _prefer_patients(
     index: Index, columns: dict[str, ColumnRole], notes: list[str], no_groups: bool
 ) -> None:
-    """A column named `group` may be a treatment arm or a kind of tissue, and no unit at all."""
+    """Group by patient, since a column named `group` may be a treatment arm or a kind of tissue."""
     own = next((column for column, role in columns.items() if role == "group"), "")
     if key(own) != "group" or not index.groups:
         return
@@ -171,7 +171,7 @@ def _group_by_names(index: Index, notes: list[str]) -> None:
 
 
 def _split_of_bach(index: Index) -> list[Split] | None:
-    """Its names hold no patient, but a published split keeps them apart."""
+    """Return a published split that keeps BACH's patients apart, which its names do not give."""
     names = [match for path in index.paths if (match := _BACH_NAME.fullmatch(path))]
     if index.splits or len(names) < len(index.paths):
         return None
@@ -184,7 +184,10 @@ def _split_of_bach(index: Index) -> list[Split] | None:
 
 
 def _mend_own_split(index: Index, name: str, notes: list[str]) -> None:
-    """The test part stays whole. Validation gives way to training, since it can be drawn anew."""
+    """Remove the leaks of a user's own split.
+
+    The test part stays whole. Validation gives way to training, since it can be drawn anew.
+    """
     splits = list(index.splits or ())
     tested = "test" if "test" in splits else "val"
 

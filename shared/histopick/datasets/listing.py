@@ -63,7 +63,7 @@ class Listing:
     may_have_class_masks: bool = False  # since its masks' form does not say that they are of nuclei
 
     def as_kind(self, kinds: Collection[DatasetKind]) -> "Listing":
-        """Labelled images can be packed as one tile each or as bags, and masks as either kind."""
+        """Take one of the kinds: labelled images as tiles or bags, and masks as either kind."""
         if self.may_have_class_masks and "masks" in kinds:
             return replace(self, kind="masks")
         other: dict[DatasetKind, DatasetKind] = {"classes": "bags", "bags": "classes"}
@@ -72,7 +72,7 @@ class Listing:
         return self
 
     def sample(self, most: int | None) -> "Sample":
-        """Up to `most` items, in an order in which every prefix is a random sample.
+        """Take up to `most` items, in an order in which every prefix is a random sample.
 
         The order depends on the paths alone, so samples of any size share their first shards.
         """
@@ -121,7 +121,7 @@ class Sample:
 
     @cached_property
     def separated(self) -> Separated:
-        """Its index as far as it is known before the pixels are."""
+        """Return its index, as far as that is known before the pixels are."""
         return self.separate(self.items)
 
     def separate(self, items: list[Item], fingerprints: list[str] | None = None) -> Separated:
@@ -133,7 +133,7 @@ class Sample:
         return separated(index_of(items), name, columns, fingerprints, no_groups=self.no_groups)
 
     def describe(self) -> str:
-        """What was understood, so that a misread layout shows before the work."""
+        """Say what was understood, so that a misread layout shows before the work."""
         facts = [counted(len(self.items), "image")]
         if classes := sorted({item.label for item in self.items if item.label}):
             facts.append(f"{len(classes)} classes ({truncated_list(classes, 10)})")
@@ -150,7 +150,7 @@ class Sample:
         return f"{self.listing.source.name}: {', '.join(facts)}."
 
     def grouped_by(self, pattern: str) -> "Sample | None":
-        """With groups from the paths, or None if the pattern matches none of them."""
+        """Take groups from the paths, or return None if the pattern matches none of them."""
         groups = groups_in([item.name for item in self.items], pattern, self.listing.root)
         groups = keeping_patients_whole(groups, self.items, self.listing.columns)
         items = [item._replace(group=g) for item, g in zip(self.items, groups, strict=False)]
@@ -158,7 +158,7 @@ class Sample:
 
 
 def groups_in(names: list[str], pattern: str, root: Path) -> list[str]:
-    """The group of each path below `root`, or no groups if the pattern matches none."""
+    """Return the group of each path below `root`, or no groups if the pattern matches none."""
     try:
         regex = re.compile(pattern)
     except re.error as error:
@@ -204,7 +204,7 @@ def images_below(folder: Path, root: Path) -> Iterator[str]:
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """The entry with one of these lower-case names, in any letter case."""
+    """Return the entry with one of these lower-case names, in any letter case."""
     return next((path for path in entries(folder) if path.name.lower() in names), None)
 
 
@@ -220,7 +220,7 @@ def unwrapped(folder: Path) -> Path:
 
 
 def spellings(labels: Iterable[str]) -> dict[str, str]:
-    """One spelling for each label, since `Tumour` and `TUMOUR` are one class."""
+    """Choose one spelling for each label, since `Tumour` and `TUMOUR` are one class."""
     spelling: dict[str, str] = {}
     chosen = {}
     for label in sorted(set(labels)):
@@ -241,7 +241,7 @@ def with_one_spelling(items: list[Item]) -> list[Item]:
 def without_measured_labels(
     source: Path, items: list[Item], columns: dict[str, ColumnRole]
 ) -> tuple[list[Item], dict[str, ColumnRole], str] | None:
-    """If the labels are surely a measurement, with that as any other column, and a warning."""
+    """Make labels that are surely a measurement into an ordinary column, with a warning."""
     name = next((column for column, role in columns.items() if role == "label"), None)
     if not name or signs_of_a_scale({item.label or "" for item in items}) < 2:
         return None

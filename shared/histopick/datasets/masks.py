@@ -26,7 +26,7 @@ SMALLEST_PIECE, FARTHEST_PIECE = 10, 4  # in pixels; and in widths of the nucleu
 
 
 def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: list[str]) -> Array:
-    """The labels for an image of this shape."""
+    """Read the labels for an image of this shape."""
     if path.suffix.lower() == ".xml":
         outlines = read_outlines(path)
         labels, lost = rasterise(outlines, shape)
@@ -65,7 +65,7 @@ def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: 
 
 
 def read_classes(path: Path, shape: tuple[int, ...], notes: list[str]) -> Array:
-    """Each pixel's value or colour as it is, so that a class is the same in every image."""
+    """Read each pixel's value or colour as it is, so that a class is the same in every image."""
     values = _whole_numbers(path, shape, notes)
     if values.min() < 0 or values.max() >= 2**32:
         raise InputError(
@@ -87,7 +87,7 @@ def _whole_numbers(path: Path, shape: tuple[int, ...], notes: list[str]) -> Arra
 
 
 def _separate_distant_pieces(labels: Array, pieces: Array) -> int:
-    """In place. Gives how many it relabelled."""
+    """Relabel the distant pieces of a nucleus in place, and return how many there were."""
     areas, boxes = np.bincount(pieces.ravel()), ndimage.find_objects(pieces)
     largest: dict[int, tuple[Array, float]] = {}  # the centre and the width of a label's piece
     count, last = 0, int(labels.max())
@@ -111,14 +111,14 @@ def _require_small_nuclei(path: Path, labels: Array) -> None:
 
 
 def renumbered(values: Array) -> Array:
-    """Labels 1, 2, ... in the order of the values; 0 stays 0."""
+    """Relabel as 1, 2, ... in the order of the values; 0 stays 0."""
     labels, inside = np.zeros(values.shape, np.int32), values != 0
     labels[inside] = np.unique(values[inside], return_inverse=True)[1] + 1
     return labels
 
 
 def open_npy(path: Path) -> Array:
-    """Memory-mapped, which also means that nothing is unpickled."""
+    """Map the array into memory, which also means that nothing is unpickled."""
     try:
         return np.lib.format.open_memmap(on_disk(path), mode="r")
     except ValueError as error:

@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 
 
 def numbers(cells: Sequence[str]) -> Array:
-    """The `cells` of one of an index's columns, with NaN for those that are empty or say `NA`.
+    """Parse the `cells` of one of an index's columns, with NaN for those that are empty or `NA`.
 
     It raises `InputError` for a cell that is no number.
 
@@ -35,7 +35,7 @@ def numbers(cells: Sequence[str]) -> Array:
 
 
 def signs_of_a_scale(labels: Collection[str]) -> int:
-    """Of distinct labels, as numbers: one sign if they are many, and one if any has a fraction."""
+    """Count one sign if the distinct numeric labels are many, and one if any has a fraction."""
     if len(labels) <= 2 or not all(map(_NUMBER.fullmatch, labels)):
         return 0
     are_whole = all(label.lstrip("+-").isdecimal() for label in labels)

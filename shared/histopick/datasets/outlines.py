@@ -18,7 +18,7 @@ ASAP = "ASAP_Annotations"
 
 
 def read_outlines(path: Path) -> list[Array]:
-    """Each region's (vertices, 2) points, as x and y."""
+    """Return each region's (vertices, 2) points, as x and y."""
     with annotations(path) as root:
         return [vertices_of(e) for e in root.iter("Annotation" if root.tag == ASAP else "Region")]
 
@@ -53,7 +53,7 @@ def annotations(path: Path) -> Iterator[Element]:
 
 
 def rasterise(outlines: list[Array], shape: tuple[int, ...]) -> tuple[Array, int]:
-    """A label map in which the first outline wins an overlap, and how many got no pixel."""
+    """Draw a label map in which the first outline wins an overlap and count those with no pixel."""
     labels = np.zeros(shape[:2], np.int32)
     for label, points in reversed(list(enumerate(outlines, start=1))):
         if len(np.unique(points, axis=0)) >= 3:

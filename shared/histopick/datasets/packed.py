@@ -28,11 +28,11 @@ class PackedDataset:
         return open_tiles(self.local_path(shard.digest), shard)
 
     def read(self, shard: Shard, rows: Array | None = None) -> Array:
-        """Decoded and in memory, so that whoever uses them waits for no disk."""
+        """Decode the rows into memory, so that whoever uses them waits for no disk."""
         return self.tiles(shard)[np.arange(shard.count) if rows is None else rows]
 
     def masked_image(self, item: int) -> tuple[Array, Array]:
-        """The (H, W, 3) image and its (H, W) labels, memory-mapped."""
+        """Return the (H, W, 3) image and its (H, W) labels, memory-mapped."""
         shard, row = self.places[item]
         return self.tiles(shard)[row], self.masks(shard)[row]
 
@@ -41,7 +41,7 @@ class PackedDataset:
         return [(shard, row) for shard in self.manifest.shards for row in range(shard.count)]
 
     def masks(self, shard: Shard) -> Array:
-        """(count, height, width) labels, memory-mapped."""
+        """Return (count, height, width) labels, memory-mapped."""
         with _whole():
             if shard.masks is None:
                 raise ValueError("it has no masks")

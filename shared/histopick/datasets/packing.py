@@ -59,7 +59,10 @@ class _PendingShard:
     shape: tuple[int, ...] = ()  # of each item
 
     def fits(self, decoded: Decoded) -> bool:
-        """A shard holds images of one size, up to as many bytes as a shard of tiles."""
+        """Tell whether the image fits.
+
+        A shard has one size, and no more bytes than a shard of tiles.
+        """
         has_room = len(self.pixels) + decoded.images.size <= SHARD_TILES * TILE_SIZE**2 * 3
         return not self.shape or (has_room and decoded.images.shape == self.shape)
 
@@ -92,7 +95,7 @@ class Packer:
         return self._manifest(sample, chunks, self.uploads.put)
 
     def preview(self, sample: Sample) -> Manifest:
-        """The manifest without the work. Unpacked items are taken to be like the first of them."""
+        """Predict the manifest. Unpacked items are taken to be like the first of them."""
         chunks, first = [], None
         for items, key, chunk in self._chunks(sample):
             if chunk is None:
@@ -104,7 +107,7 @@ class Packer:
         return self._manifest(sample, chunks, lambda index: hashlib.sha256(index).hexdigest())
 
     def seconds_to_pack(self, sample: Sample) -> float:
-        """Judged by decoding a few of the items that are not packed yet."""
+        """Estimate the time, by decoding a few of the items that are not packed yet."""
         new = [item for items, _, chunk in self._chunks(sample) if chunk is None for item in items]
         few, decode = new[:TIMED_ITEMS], Decoder(sample, self.skip_corrupt)
         list(decode(few))  # a container is opened only once
@@ -114,7 +117,7 @@ class Packer:
         return (time.monotonic() - started) * len(new) / max(1, len(few))
 
     def _chunks(self, sample: Sample) -> Iterator[tuple[list[Item], object, _Chunk | None]]:
-        """Each chunk's items, its key in the memo, and the chunk if it is stored already."""
+        """Yield each chunk's items, its key in the memo, and the chunk if it is stored already."""
         listing = sample.listing
         step = 1 if listing.kind == "bags" else SHARD_TILES
         form: str = "tiles" if listing.kind == "classes" else listing.kind

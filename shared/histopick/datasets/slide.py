@@ -32,12 +32,15 @@ class Slide:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height."""
+        """Return the width and the height."""
         return self._file.dimensions
 
     @property
     def bounds(self) -> tuple[int, int, int, int]:
-        """The x, y, width and height of what was scanned. Some formats' canvas is far larger."""
+        """Return the x, y, width and height of what was scanned.
+
+        Some formats' canvas is far larger.
+        """
         x, y, *size = (self._number(f"openslide.bounds-{k}") for k in ("x", "y", "width", "height"))
         left, top = int(x or 0), int(y or 0)
         width, height = (int(own or whole) for own, whole in zip(size, self.size, strict=True))
@@ -51,7 +54,7 @@ class Slide:
         return round(tiles.size * self._file.level_downsamples[tiles.level])
 
     def stated_mpp(self) -> float:
-        """Raises unless the slide states a µm/px that can be believed."""
+        """Return the slide's µm/px, and raise unless it states one that can be believed."""
         mpp, power = (self._number(f"openslide.{key}") for key in ("mpp-x", "objective-power"))
         remedy = "Give the true value with --slide-mpp."
         if (mpp := mpp or tiff.stated_mpp(self._path)) is None:
@@ -66,11 +69,11 @@ class Slide:
         return mpp
 
     def level_for(self, downsample: float) -> int:
-        """The coarsest that is at least this fine."""
+        """Return the coarsest level that is at least this fine."""
         return self._file.get_best_level_for_downsample(downsample * LEVEL_TOLERANCE)
 
     def read(self, box: tuple[int, int, int, int], size: tuple[int, int], level: int) -> Array:
-        """The box (x, y, width, height), as RGB of this width and height."""
+        """Read the box (x, y, width, height), as RGB of this width and height."""
         downsample = self._file.level_downsamples[level]
         width, height = (max(1, round(length / downsample)) for length in box[2:])
         region = self._file.read_region(box[:2], level, (width, height))
@@ -80,7 +83,7 @@ class Slide:
         return cv2.resize(np.asarray(glass), size, interpolation=method)
 
     def overview(self) -> tuple[Array, int]:
-        """The whole slide as a small picture, and the side of that picture's pixels."""
+        """Return the whole slide as a small picture, and the side of that picture's pixels."""
         scale = math.ceil(max(self.size) / OVERVIEW_SIDE)
         level = self.level_for(scale)
         step = max(1, int(BLOCK_SIDE * self._file.level_downsamples[level] / scale))

@@ -13,7 +13,7 @@ SLIDE_SUFFIXES = (
 
 
 def find_slides(sources: Iterable[Path], *, may_be_none: bool = False) -> dict[str, Path]:
-    """By name: a file's own, or its path below the folder that was given."""
+    """Find the slides, and name each for its file, or for its path below the given folder."""
     slides: dict[str, Path] = {}
     for source in sources:
         names = [source.name] if source.is_file() else _slides_below(source)
@@ -29,7 +29,7 @@ def find_slides(sources: Iterable[Path], *, may_be_none: bool = False) -> dict[s
 
 
 def companions(slide: Path) -> list[Path]:
-    """The other files that OpenSlide reads, for the formats that have any."""
+    """Return the other files that OpenSlide reads, for the formats that have any."""
     suffix = slide.suffix.lower()
     if suffix == ".mrxs" and (folder := slide.with_suffix("")).is_dir():
         return [folder / name for name in sorted(walk(folder))]

@@ -29,7 +29,7 @@ def split_in(name: str) -> Split | None:
 
 
 def split_folders(parent: Path, notes: list[str]) -> dict[Path, Split]:
-    """Such as `train` and `test_set`; or folds, of which the last is the test split."""
+    """Find folders like `train` and `test_set`; or folds, of which the last is the test split."""
     names = [folder.name for folder in subfolders(parent)]
     folds = sorted((int(match[1]), name) for name in names if (match := FOLD.fullmatch(name)))
     if not (found := _splits_among(parent, names, notes)) and len(folds) > 1:
@@ -44,7 +44,7 @@ def split_folders(parent: Path, notes: list[str]) -> dict[Path, Split]:
 
 
 def split_files(root: Path, names: list[str], notes: list[str]) -> dict[str, Split | None]:
-    """Those that are to be read, such as `data/train-00000.parquet`, each with its split."""
+    """Return the files to read, such as `data/train-00000.parquet`, each with its split."""
     if len({*map(split_in, names)} - {None}) < 2:
         if len({*map(split_in, names)}) == 2:
             unnamed = truncated_list((name for name in names if not split_in(name)), 3)

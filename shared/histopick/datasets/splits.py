@@ -32,7 +32,9 @@ class Partition:
 
     @property
     def tuning(self) -> Array:
-        """The items that choose a head's settings: `validation` or, if that is empty, `train`."""
+        """Return the items that choose a head's settings: `validation` or, if that is empty,
+        `train`.
+        """
         return self.validation if len(self.validation) else self.train
 
 
@@ -121,7 +123,9 @@ def partition(
 def repeated_splits(
     index: Index, settings: SplitSettings, seed: int, *, validate: bool = True
 ) -> list[Partition]:
-    """A split for each repeat. What the dataset fixes, such as an official test set, is in all.
+    """Draw a split for each repeat.
+
+    What the dataset fixes, such as an official test set, is in all.
 
     Each has the rows `train`, `validation` and `test`, every item's class number in `labels`, and a
     `seed` for its head. Without `validate`, or with too few groups, `validation` is empty. `tuning`
@@ -171,7 +175,7 @@ def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Parti
 
 
 def _by_site(index: Index) -> list[Index]:
-    """With each site as the test split in turn or, of very many, each share of them."""
+    """Make each site the test split in turn or, of very many sites, each share of them."""
     names = sorted({*(index.sites or ())} - {""})
     if not index.sites or len(names) < 2:
         raise InputError(f"unseen_sites needs two sites or more. {NAME_THE_SITES}")
@@ -220,7 +224,7 @@ def _require_training_items(
 
 
 def _by_class(labels: Array, share: float, random: np.random.Generator) -> Array:
-    """A mask with `share` of each class, that leaves at least one item of each."""
+    """Draw a mask with `share` of each class, that leaves at least one item of each."""
     drawn = np.zeros(len(labels), bool)
     for label in np.unique(labels):
         members = random.permutation(np.flatnonzero(labels == label))
@@ -266,7 +270,7 @@ def _next_fold(
 def _by_group(
     labels: Array, groups: Array, share: float, random: np.random.Generator, tested: Array
 ) -> Array:
-    """A mask of whole groups that is near `share` of each class, and leaves some of each.
+    """Draw a mask of whole groups that is near `share` of each class, and leaves some of each.
 
     scikit-learn's `StratifiedGroupKFold` does not promise the second.
     """

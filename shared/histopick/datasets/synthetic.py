@@ -49,7 +49,7 @@ TISSUES = {
 def picture(
     tissue: Tissue, random: np.random.Generator, side: int = TILE_SIZE
 ) -> tuple[Array, Array]:
-    """An RGB image, stained a little differently each time, and its nuclei's labels."""
+    """Draw an RGB image, stained a little differently each time, and its nuclei's labels."""
     angle, area = random.uniform(0, 180), (side / TILE_SIZE) ** 2
     matter = 1 + 0.3 * _grain(random, side, tissue.fibres, angle)
     for _ in range(random.poisson(tissue.vacuoles * area)):
@@ -91,7 +91,7 @@ def write_images_and_masks(folder: Path, per_class: int, seed: int) -> Path:
 
 
 def _grain(random: np.random.Generator, side: int, length: float, angle: float) -> Array:
-    """Noise of unit spread, drawn out along an angle."""
+    """Make noise of unit spread, drawn out along an angle."""
     noise = random.standard_normal((side // 2, max(2, round(side / 2 / length))), np.float32)
     large = cv2.resize(noise, (2 * side, 2 * side), interpolation=cv2.INTER_CUBIC)
     turn = cv2.getRotationMatrix2D((side, side), -angle, 1) - [[0, 0, side / 2]] * 2

@@ -22,7 +22,7 @@ _PHOTOMETRIC = tifffile.PHOTOMETRIC
 
 
 def read_tiff(file: IO[bytes], path: Path, notes: list[str], *, is_plain: bool) -> Array | None:
-    """(height, width), perhaps with 3 or 4 channels. None if it `is_plain` and of one page."""
+    """Read (height, width) pixels, perhaps with channels, unless it `is_plain` and of one page."""
     with tifffile.TiffFile(file) as tiff:
         first, page = tiff.series[0], tiff.pages.first
         series = [each for each in tiff.series if each.shape == first.shape]
@@ -57,7 +57,7 @@ def read_tiff(file: IO[bytes], path: Path, notes: list[str], *, is_plain: bool) 
 
 
 def is_inverted(path: Path) -> bool:
-    """Whether `read_tiff` turns its values round."""
+    """Tell whether `read_tiff` turns its values round."""
     with suppress(ValueError), tifffile.TiffFile(on_disk(path)) as tiff:
         page = tiff.pages.first
         return page.photometric == _PHOTOMETRIC.MINISWHITE and np.dtype(page.dtype).kind == "u"
@@ -65,7 +65,7 @@ def is_inverted(path: Path) -> bool:
 
 
 def upright(pixels: Array, orientation: int) -> Array:
-    """As TIFF and EXIF number the eight ways in which an image may be stored."""
+    """Undo one of the eight ways, as TIFF and EXIF number them, in which an image may be stored."""
     pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
     pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
     return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
@@ -85,7 +85,7 @@ def stated_mpp(path: Path) -> float | None:
 
 
 def _composite(channels: Array, tables: Any) -> Array:
-    """ImageJ adds up the channels, each in the colour of its lookup table."""
+    """Add up the channels as ImageJ does, each in the colour of its lookup table."""
     colours = np.array([table[:, -1] for table in tables]) / 255
     most = np.iinfo(channels.dtype).max if channels.dtype.kind in "ui" else None
     mixed: Array = (channels @ colours).clip(0, most).astype(channels.dtype)

@@ -11,7 +11,7 @@ __all__ = ["create", "load"]
 
 
 def create(name: str, *, experts: int = 0, registers: int = 4) -> "Encoder":
-    """A `vit_small`, `vit_base` or `vit_tiny` with new weights, to be used as one from `load` is.
+    """Make a `vit_small`, `vit_base` or `vit_tiny` with new weights, to use as one from `load`.
 
     With `experts`, Soft-MoE replaces the MLP in the later half of its blocks.
 

@@ -84,7 +84,10 @@ class Architecture(BaseModel):
         )
 
     def stored(self) -> dict[str, Any]:
-        """A newer field is left out at its default, so that older weights keep their digest."""
+        """Return the fields to store.
+
+        A newer field is left out at its default, so that older weights keep their digest.
+        """
         return self.model_dump(include=_ALWAYS_STORED) | self.model_dump(exclude_defaults=True)
 
     def describe(self) -> str:

@@ -21,12 +21,15 @@ class Download(NamedTuple):
 
 
 def suffix_of(start: bytes) -> str:
-    """Of a file that begins so. One that was uploaded as it is may be torch's."""
+    """Return the suffix of a file that begins so. One that was uploaded as it is may be torch's."""
     return ".safetensors" if start[8:9] == b"{" else ".pth"
 
 
 def as_scored(chunks: Chunks, size: int, suite: Suite) -> Download:
-    """Only its branch, with the run's [encoder] settings. Another program's file stays as it is."""
+    """Keep only the run's branch, with its [encoder] settings.
+
+    Another program's file stays whole.
+    """
     rest, start = iter(chunks), bytearray()
     for chunk in rest:
         start += chunk

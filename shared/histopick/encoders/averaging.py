@@ -28,7 +28,7 @@ LEAST_LIKENESS = 0.3  # a cosine. Weights from other initialisations have about 
 def averaged_file(
     files: Sequence[CheckpointFile], options: ReadOptions, reporter: Reporter
 ) -> Path:
-    """In the home's cache. Each branch that all of them have is averaged."""
+    """Average each branch that all the files have, into a file in the home's cache."""
     read = {
         file: read_checkpoint(file.path, file.label, options, is_private=file.is_in_a_cache)
         for file in files
@@ -78,7 +78,7 @@ def _outline(branches: list[tuple[str, Branch]]) -> EncoderWeights:
 
 
 def _widened(outlines: Tensors) -> Tensors:
-    """Half precision would round away the small differences that are being averaged."""
+    """Widen half precision, which would round away the small differences that are averaged."""
     return {key: t.float() if t.is_floating_point() else t for key, t in outlines.items()}
 
 

@@ -14,7 +14,7 @@ from histopick.schemas.training import ModelSettings
 
 
 def random_weights(like: str | Path) -> Path:
-    """A file with newly initialised weights, for a preset's or a checkpoint's architecture."""
+    """Write a file with new, random weights, for a preset's or a checkpoint's architecture."""
     if isinstance(like, str):
         architecture: object = Architecture.preset(ModelSettings.checked({"model": like}))
     else:

@@ -69,7 +69,7 @@ def skeleton_of(spec: ModelSpec) -> Skeleton:
 
 
 def encoder_of(spec: ModelSpec, tensors: Tensors | None) -> WrappedEncoder:
-    """With new weights, if there are no `tensors`. They have been checked against its skeleton."""
+    """Build the encoder from `tensors`, which are checked already, or else with new weights."""
     module = _built(spec, with_weights=tensors is None)
     if tensors is not None:
         state, names = module.state_dict(), _stored_names(spec, module)
@@ -85,13 +85,13 @@ def encoder_of(spec: ModelSpec, tensors: Tensors | None) -> WrappedEncoder:
 
 
 def saved_tensors(spec: ModelSpec, module: nn.Module) -> Tensors:
-    """As its library would name them in a file."""
+    """Return the tensors under the names that its library would give them in a file."""
     state = module.state_dict()
     return {name: state[own] for own, name in _stored_names(spec, module).items()}
 
 
 def library_of(spec: ModelSpec) -> Any:
-    """For `hf`: its model's class, and its config."""
+    """Return the class and the config of an `hf` model."""
     import transformers  # slow to import
 
     config = transformers.AutoConfig.for_model(spec.name, **used_arguments(spec.arguments))
@@ -164,7 +164,7 @@ class _Uninitialised(TorchFunctionMode):
 
 
 def _stored_names(spec: ModelSpec, module: nn.Module) -> dict[str, str]:
-    """By the module's own. transformers saves under older names, which outlast its versions."""
+    """Map the module's names to a file's. transformers saves under older, lasting names."""
     state = module.state_dict()
     names = {own: unwrapped(own) for own in state}
     if spec.kind == "hf":

@@ -10,7 +10,7 @@ from histopick.encoders.checkpoint import Checkpoint
 
 
 def cached_checkpoint(key: object, make: Callable[[], Checkpoint]) -> Path:
-    """A file in the home's cache, which is made if it is not there."""
+    """Return a file in the home's cache, which is made if it is not there."""
     home = Environment().home
     if not (path := cache_of(home) / "blobs" / digest_of(key)).exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ AVERAGE_OF = "average_of"  # in the origin of an average: how many checkpoints
 
 
 def description_in(container: Container) -> dict[str, Any] | None:
-    """None if another program wrote it."""
+    """Return histopick's description of the weights, or None if another program wrote them."""
     text = None if container.pickled else container.fields.get(METADATA_KEY)
     return None if text is None else dict(json.loads(text))
 
@@ -30,7 +30,9 @@ def description_in(container: Container) -> dict[str, Any] | None:
 def serialised(
     branches: Mapping[str, Branch], origin: Mapping[str, Any] | None
 ) -> tuple[int, Iterator[bytes]]:
-    """The size, for which no tensor is read, and the content, which holds a branch at a time."""
+    """Return the size, for which no tensor is read, and the content, which holds a branch at a
+    time.
+    """
     stored = {name: branch.outline.architecture.stored() for name, branch in branches.items()}
     is_plain = all({"kind", "class_token"}.isdisjoint(fields) for fields in stored.values())
     description = {"format": 1 if is_plain else FORMAT_VERSION, "branches": stored}

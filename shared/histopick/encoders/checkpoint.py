@@ -36,11 +36,11 @@ class Checkpoint:
     def of(
         cls, *branches: EncoderWeights | Features, origin: dict[str, Any] | None = None
     ) -> "Checkpoint":
-        """From weights in memory."""
+        """Make a checkpoint from weights in memory."""
         return cls({b.name: Branch(b, partial(lambda b: b, b)) for b in branches}, origin=origin)
 
     def chosen(self, name: str) -> Branch:
-        """The branch of that name or, in a file with only one, that one."""
+        """Return the branch of that name or, in a file with only one, that one."""
         if name not in ("student", "teacher"):
             raise InputError(f"The branch must be student or teacher, not {name!r}.")
         return self.branches.get(name) or next(iter(self.branches.values()))
@@ -50,7 +50,7 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        """In the form in which it is stored, as `chunks` gives it."""
+        """Return its size in the form in which it is stored, as `chunks` gives it."""
         return canonical.serialised(self.branches, self.origin)[0]
 
     def chunks(self) -> Iterator[bytes]:
@@ -68,7 +68,7 @@ def read_checkpoint(
     version: int = READER_VERSION,
     is_private: bool = False,
 ) -> Checkpoint:
-    """Errors call it `label`, or by its path. `is_private` if it is a copy of our own."""
+    """Open a checkpoint. Errors call it `label` or by its path. `is_private` marks our own copy."""
     with _errors_of(label or path):
         files = [path, *shards_of(path)]
         source = None if is_private else state_of(files)  # a cache touches the copies in use
@@ -90,7 +90,7 @@ def read_checkpoint(
 
 
 def read_position(path: Path, version: int) -> Stored:
-    """Without a look at its model."""
+    """Read the epoch and step that a file stores, without a look at its model."""
     with _errors_of(path):
         if is_features(path.name):
             return stored_in(Container({}, read_features(path)[1]), version)
@@ -103,7 +103,7 @@ def read_position(path: Path, version: int) -> Stored:
 def checkpoint_in(
     container: Container, beside: SidecarConfig, options: ReadOptions, version: int
 ) -> Checkpoint:
-    """Of another program's tensors. A model or key that is given is read as a new run would."""
+    """Read another program's tensors. A model or key that is given is read as a new run would."""
     file = ForeignFile(container, beside, options, READER_VERSION)
     with _errors_of(None):
         found, outdated = None, {}

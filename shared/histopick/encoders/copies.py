@@ -16,13 +16,13 @@ _OTHER_HEAD = re.compile(r"patch|pred|classif|linear")
 
 
 def at_key(key: str, places: list[str]) -> list[str]:
-    """The place that it spells out, or else those that it is a part of."""
+    """Return the place that the key spells out, or else those that it is a part of."""
     prefix = as_prefix(key)
     return [prefix] if prefix in places else [p for p in places if f".{prefix}" in f".{p}"]
 
 
 def encoder_places(places: list[str], tensors: Lazy, key: str | None) -> dict[str, str]:
-    """By branch. One that `key` singles out is named for it."""
+    """Return each branch's place. One that `key` singles out is named for it."""
     if key and len(places) == 1:
         return {re.sub(r"\s", "_", as_prefix(key)).removesuffix(".") or "model": places[0]}
     found = _without_twins(by_branch(places, lambda place: _is_averaged(place, tensors)), tensors)
@@ -38,7 +38,7 @@ def encoder_places(places: list[str], tensors: Lazy, key: str | None) -> dict[st
 def head_places(
     encoders: Mapping[str, str], tensors: Lazy, key: str | None
 ) -> dict[str, list[str]]:
-    """By branch. Several are left where nothing tells which one follows the class token."""
+    """Return each branch's head, or several where nothing tells which follows the class token."""
     places = prefixes(_HEAD_KEY, tensors)
     heads = by_branch(places, lambda place: _is_averaged(place, tensors))
     if key and len(encoders) == 1:
@@ -60,7 +60,7 @@ def _is_averaged(place: str, tensors: Lazy) -> bool:
 
 
 def _without_twins(groups: dict[str, list[str]], tensors: Lazy) -> dict[str, list[str]]:
-    """A module that goes by several names is saved under each."""
+    """Keep one name of a module that is saved under several."""
     settled, result = [own[0] for own in groups.values() if len(own) == 1], {}
     for name, own in groups.items():
         kept: list[str] = []

@@ -36,7 +36,7 @@ Resolver = Callable[[str, str], CheckpointFile]  # given the halves of `RUN@PICK
 
 
 def _in_default_registry(run: str, which: str) -> CheckpointFile:
-    """Runs are the client's business, which lies above this package and offers this to it."""
+    """Resolve `RUN@which` through the client, which lies above this package and offers it."""
     resolve: Resolver = entry_points(group="histopick.launchers")["stored"].load()
     return resolve(run, which)
 
@@ -46,7 +46,8 @@ def find_checkpoints(
     resolve: Resolver = _in_default_registry,
     options: ReadOptions = NO_OPTIONS,
 ) -> list[CheckpointFile]:
-    """Files, all below folders, and `hf:`, `random:`, `avg:` and `RUN@` names, in natural order.
+    """Find what files, folders and `hf:`, `random:`, `avg:` and `RUN@` names mean, in natural
+    order.
 
     `options` say how to read the files of an average.
     """
@@ -157,7 +158,7 @@ def _below(folder: Path) -> list[CheckpointFile]:
 
 
 def _is_hub_twin(path: Path) -> bool:
-    """A clone from the hub holds its weights in several formats."""
+    """Tell whether the file repeats another, as a clone from the hub has several formats."""
     better = HUB_WEIGHTS[: HUB_WEIGHTS.index(path.name)] if path.name in HUB_WEIGHTS else ()
     return any(path.with_name(name).exists() for name in better)
 

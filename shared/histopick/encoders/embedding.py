@@ -35,7 +35,7 @@ class Embedder:
         *,
         is_live: bool = False,
     ) -> None:
-        """It takes over the encoder, unless that is a training loop's."""
+        """Take over the encoder, unless that is a training loop's."""
         self.device = WrappedEncoder(encoder).like.device if is_live else device or best_device()
         if self.device.type == "cpu" and precision == "float16":
             raise HistopickError(
@@ -58,7 +58,7 @@ class Embedder:
             self.threads, self.batch_tiles = torch.get_num_threads(), BATCH_TILES["cpu"]
 
     def map_widths(self) -> list[int]:
-        """Of the encoder's four feature maps, shallowest first."""
+        """Return the widths of the encoder's four feature maps, shallowest first."""
         blank = torch.zeros(1, TILE_SIZE, TILE_SIZE, 3, dtype=torch.uint8, device=self.device)
         with self.frozen():
             maps = self.encoder.token_maps(self.encoder.normalise(blank), normed=False)
@@ -70,7 +70,7 @@ class Embedder:
         on_tiles: Callable[[int], None] = lambda count: None,
         head: nn.Module | None = None,
     ) -> Array:
-        """(N, D) float32 from (N, H, W, 3) tiles, passed through `head` if there is one."""
+        """Embed (N, H, W, 3) tiles as (N, D) float32, passed through `head` if there is one."""
         model = self.encoder if head is None else nn.Sequential(self.encoder, head.to(self.device))
         return self.run(model, tiles, on_tiles)
 
@@ -99,7 +99,7 @@ class Embedder:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """For running the encoder: no gradients, and the run's precision."""
+        """Turn off gradients and take the run's precision, within a block."""
         with torch.no_grad(), autocast(self.device, getattr(torch, self.precision)):
             yield
 
@@ -116,7 +116,7 @@ class Embedder:
                 self.batch_tiles = len(batch) // 2
 
     def _side_by_side(self, apply: Callable[[Array], Tensor], tiles: Tiles) -> Batches:
-        """A batch to each core, which then never waits for another between two layers."""
+        """Give a batch to each core, which then never waits for another between two layers."""
         count = self.threads * math.ceil(len(tiles) / self.threads / self.batch_tiles)
         edges = [len(tiles) * number // count for number in range(count + 1)]
         pool = ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,))

@@ -31,7 +31,7 @@ _homes: set[Path] = set()
 
 
 def allow(model: str | None, home: Path | None = None) -> None:
-    """For a name that the user has just given. With a home, its worker may run it too."""
+    """Trust a name that the user has just given. With a home, its worker may run it too."""
     if not (model and model.startswith(PREFIX)):
         return
     top = model.removeprefix(PREFIX).partition(":")[0].partition(".")[0]
@@ -47,7 +47,7 @@ def allow(model: str | None, home: Path | None = None) -> None:
 
 
 def trust_home(home: Path) -> None:
-    """Only in the processes of the home's own user."""
+    """Trust what a home has allowed. Call it only in the processes of the home's own user."""
     _homes.add(home)
 
 

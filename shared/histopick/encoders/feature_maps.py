@@ -26,7 +26,7 @@ class FeatureMaps:
 
     @classmethod
     def found_in(cls, module: nn.Module, run: Callable[[], object], size: int) -> "FeatureMaps":
-        """`run` passes one image, of that size, through the module."""
+        """Find the maps by watching `run` pass one image, of that size, through the module."""
         lists = [[*m] for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
         siblings = {block: blocks for blocks in _as_timm_lists(module) or lists for block in blocks}
         with torch.no_grad(), _outputs_of(siblings) as outputs:
@@ -56,7 +56,7 @@ class FeatureMaps:
         return cls([blocks[math.ceil(len(blocks) * n / 4) - 1] for n in (1, 2, 3, 4)], stride)
 
     def during(self, run: Callable[[], object], size: int) -> list[Tensor]:
-        """Each (N, rows, columns, D), on the grid of `stride`."""
+        """Collect the maps while `run` runs, each (N, rows, columns, D) on the grid of `stride`."""
         with _outputs_of(self.blocks) as outputs:
             run()
         maps = (_as_map(outputs[block], size) for block in self.blocks)
@@ -87,7 +87,7 @@ def _outputs_of(blocks: Iterable[nn.Module]) -> Iterator[dict[nn.Module, object]
 
 
 def _as_map(output: object, size: int) -> Tensor | None:
-    """(N, D, side, side) from that, from channels last, or from a row of tokens."""
+    """Return (N, D, side, side), from that shape, from channels last, or from a row of tokens."""
     if not isinstance(output, Tensor) or output.ndim not in (3, 4):
         return None
     maps: Tensor = output

@@ -65,12 +65,15 @@ class Features:
     head_tensors: Tensors
 
     def of(self, paths: Sequence[str], source: Source) -> Array:
-        """(len(paths), width). Either side may have more of a path than the other."""
+        """Look up (len(paths), width) features.
+
+        Either side may have more of a path than the other.
+        """
         features: Array = self.tensors["features"].numpy()[self._rows(paths, source)]
         return features
 
     def require_apart(self, datasets: Iterable[tuple[Sequence[str], Source]]) -> None:
-        """Two datasets may have other images under the same paths."""
+        """Refuse to serve two datasets that may have other images under the same paths."""
         claims: dict[int, tuple[Source, str]] = {}
         for paths, source in datasets:
             for path, row in zip(paths, self._rows(paths, source), strict=True):
@@ -127,7 +130,7 @@ class Features:
 
 
 def read_features(path: Path) -> tuple[Features, dict[str, Any]]:
-    """Also gives the single numbers beside them, such as `epoch`."""
+    """Read the features, and the single numbers beside them, such as `epoch`."""
     try:
         with np.load(path) as file:
             size = sum(member.file_size for member in file.zip.infolist())

@@ -52,7 +52,10 @@ def is_features(label: str) -> bool:
 
 
 def epoch_of_folder(file: Path) -> int | None:
-    """A folder that holds numbered checkpoints is a run's, so the 3 of `exp3` is no epoch."""
+    """Find the epoch in the name of a file's folder.
+
+    A folder that holds numbered checkpoints is a run's, so the 3 of `exp3` is no epoch.
+    """
     folder = file.absolute().parent
     is_alike = is_features if is_features(file.name) else is_weights
     beside = (number_in(path.stem) for path in folder.glob("[!.]*") if is_alike(path.name))

@@ -38,7 +38,7 @@ class ForeignFile:
     version: int
 
     def encoders(self) -> Found:
-        """By the first reader that takes them whole."""
+        """Read the encoders, with the first reader that takes them whole."""
         failures: list[InputError] = []
         for reader in self._readers(failures):
             try:
@@ -65,7 +65,7 @@ class ForeignFile:
 
     @cached_property
     def _spelling(self) -> dict[str, str]:
-        """The file's own keys, by those without wrappers, unless only a wrapper tells two apart."""
+        """Map keys without wrappers to the file's own, unless only a wrapper tells two apart."""
         counts = Counter(map(unwrapped, keys := self.container.tensors))
         return {unwrapped(key) if counts[unwrapped(key)] == 1 else key: key for key in keys}
 
@@ -147,7 +147,7 @@ class ForeignFile:
         return places[0]
 
     def _other_network(self, places: list[str], found: Found) -> str | None:
-        """Such as the student of a distillation, whose frozen teacher is what was recognised."""
+        """Find another network, such as the student of a frozen teacher that was recognised."""
         rest = {
             key: tensor.numel()
             for key, tensor in self._outlines.items()

@@ -14,7 +14,10 @@ BATCH_NORM_EPS = 1e-5
 
 class Head(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        """Of `class_and_mean` features, it takes the class token, which it was trained on."""
+        """Project features.
+
+        Of `class_and_mean` ones it takes the class token, as in its training.
+        """
         features = input[:, : cast(nn.Linear, self[0]).in_features]
         for layer in self:
             features = layer(features)
@@ -22,7 +25,7 @@ class Head(nn.Sequential):
 
 
 def read_head(tensors: Tensors) -> Tensors:
-    """From `<index>.<parameter>` of an MLP to consecutive linear layers, batch norms folded in."""
+    """Turn an MLP's `<index>.<parameter>` into consecutive linear layers, batch norms folded in."""
     modules: dict[int, Tensors] = defaultdict(dict)
     for key, tensor in tensors.items():
         if match := re.fullmatch(r"(?:(\d+)\.)?(\w+)", key):

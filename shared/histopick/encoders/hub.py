@@ -23,7 +23,7 @@ def download(repository: str) -> Path:
 
 
 def download_configs(repository: str) -> Path:
-    """Gives the place of its `config.json`."""
+    """Download a model's configs, and return the place of its `config.json`."""
     return _snapshot(repository) / LIBRARY_CONFIGS[0]
 
 

@@ -12,7 +12,10 @@ NO_COPY = "It was evaluated in place, so there is no copy."
 
 
 def open_in_place(location: Location, digest: str, reading: Reading, version: int) -> Checkpoint:
-    """Only if it still holds the weights of that digest. `reading` is how they came from it."""
+    """Open the file if it still holds the weights of that digest.
+
+    `reading` is how they were read.
+    """
     if location.condition() == "gone":
         raise NotFoundError(
             f"{location.path} has gone. {NO_COPY} If it was moved, evaluate it where it is now, "

@@ -22,7 +22,7 @@ def depth_of(tensors: Tensors) -> int:
 
 
 def infer_vit(name: str, tensors: Tensors, hints: Hints) -> tuple[Architecture, Tensors]:
-    """Also gives the tensors as `Encoder` takes them."""
+    """Infer the architecture, and return it with the tensors as `Encoder` takes them."""
     width = width_of(name, tensors)
     _require(name, tensors, {"pos_embed": 3, "blocks.0.mlp.fc1.weight": 2})
     mlp_width = len(tensors["blocks.0.mlp.fc1.weight"])

@@ -32,7 +32,7 @@ def unwrapped(key: str) -> str:
 
 
 def as_prefix(key: str) -> str:
-    """From `state_dict/module.backbone`."""
+    """Turn a key such as `state_dict/module.backbone` into a prefix."""
     return unwrapped(f"{parts}.") if (parts := key.replace("/", ".").strip(".")) else ""
 
 
@@ -45,7 +45,7 @@ def prefixes(pattern: re.Pattern[str], keys: Iterable[str]) -> list[str]:
 
 
 def overview(keys: Iterable[str]) -> str:
-    """As deep a view of their tree as fits in a message."""
+    """Show as much of the keys' tree as fits in a message."""
     paths, shown = [key.split(".") for key in keys], list[str]()
     for depth in range(1, 8):
         level = dict.fromkeys(".".join(p[:depth]) + (".*" if len(p) > depth else "") for p in paths)
@@ -56,7 +56,7 @@ def overview(keys: Iterable[str]) -> str:
 
 
 def by_branch(places: list[str], is_averaged: Callable[[str], bool]) -> dict[str, list[str]]:
-    """The places that fit `student` and `teacher` best; or `model`, if none says either."""
+    """Return the places that fit `student` and `teacher` best; or `model`, if none says either."""
 
     def words(place: str) -> set[str]:
         found = set(re.split(r"[._]", place.lower()))
@@ -87,5 +87,5 @@ def by_branch(places: list[str], is_averaged: Callable[[str], bool]) -> dict[str
 
 
 def spelt(places: Iterable[str]) -> str:
-    """As `--key` takes them."""
+    """Spell the places as `--key` takes them."""
     return listed(place.removesuffix(".") or "the top level (.)" for place in places)

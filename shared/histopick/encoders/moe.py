@@ -16,7 +16,10 @@ class SoftMoE(nn.Module):
         self.bias2 = nn.Parameter(torch.zeros(experts, 1, width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(N, tokens, width) to the same. An expert sees one weighted mean of an image's tokens."""
+        """Map (N, tokens, width) to the same.
+
+        An expert sees one weighted mean of an image's tokens.
+        """
         logits = self.scale * F.normalize(tokens, dim=-1) @ F.normalize(self.slots, dim=-1).T
         slots = torch.einsum("nte,ntd->end", logits.softmax(dim=1), tokens)
         hidden = F.gelu(torch.baddbmm(self.bias1, slots, self.weight1))

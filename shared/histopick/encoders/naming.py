@@ -46,7 +46,7 @@ class NamedModel:
         return checked(ModelSpec, fields)
 
     def variants(self) -> Iterator[ModelSpec]:
-        """It is given tiles as they are if it takes them, and otherwise its own size."""
+        """Yield the specs to try: with tiles as they are, or else with the model's own size."""
         spec, size = self.spec, self._own_size()
         if size == TILE_SIZE or _takes(spec) or not _takes(sized := _with(spec, size=size)):
             yield spec
@@ -56,7 +56,7 @@ class NamedModel:
             yield _with(spec, arguments=spec.arguments | {"img_size": TILE_SIZE})
 
     def plain_vit(self) -> Hints | None:
-        """Its shape and settings, if it is a ViT that `Encoder` computes exactly."""
+        """Return its shape and settings, if it is a ViT that `Encoder` computes exactly."""
         if (spec := self.spec).kind == "hf":
             names = {"hidden_size": "width", "num_hidden_layers": "depth"}
             return hints_from(self.config, names) if spec.name in _PLAIN_IN_TRANSFORMERS else None
@@ -70,7 +70,9 @@ class NamedModel:
         return {"width": vit.embed_dim, "depth": len(vit.blocks)}
 
     def dinov3(self) -> Hints | None:
-        """Its shape, if it is one, which other writers' tensors may then be translated for."""
+        """Return its shape if it is DINOv3, so that other writers' tensors can be translated for
+        it.
+        """
         if "dinov3" not in self.spec.name or "vit" not in self.spec.name:
             return None
         module: Any = skeleton_of(self.spec).module
@@ -88,7 +90,7 @@ class NamedModel:
 
 
 def named_models(model: str | None, sidecar: SidecarConfig) -> list[NamedModel]:
-    """In the order of their claim."""
+    """List the models that are named, the strongest claim first."""
     beside, stated = sidecar.library, sidecar.pixels()
     if model:
         config = _config_of(model, sidecar)

@@ -26,7 +26,7 @@ def open_branch(
     reporter: Reporter,
     overrides: EncoderSettings | None = None,
 ) -> EncoderWeights | Features:
-    """It says what was assumed, and which branch stands in for one that the file lacks."""
+    """Open a branch, and say what was assumed, and which stands in for one that the file lacks."""
     checkpoint = open_checkpoint(file, options)
     weights = checkpoint.branch(branch)
     for warning in checkpoint.reading.warnings(overrides):

@@ -21,7 +21,7 @@ def is_shard_index(path: Path) -> bool:
 
 
 def shards_of(path: Path) -> list[Path]:
-    """Those that an index or a distributed checkpoint's metadata stands for."""
+    """List the files that an index or a distributed checkpoint's metadata stands for."""
     if path.name == DCP_METADATA:
         return sorted(path.parent.glob(f"*{DCP_SUFFIX}"))
     if not is_shard_index(path):
@@ -45,7 +45,7 @@ def library_configs(path: Path) -> list[Path]:
 
 
 def trainer_configs(path: Path) -> list[Path]:
-    """Beside it, or at the top of the run whose `checkpoints/` or `eval/` it lies in."""
+    """Find the configs beside it, or atop the run whose `checkpoints/` or `eval/` has it."""
     folders = path.absolute().parents
     for level, folder in enumerate(folders[:3]):
         if found := [file for name in TRAINER_CONFIGS if (file := folder / name).is_file()]:
@@ -57,7 +57,7 @@ def trainer_configs(path: Path) -> list[Path]:
 
 
 def check_size(path: Path) -> None:
-    """Before torch is imported, which takes seconds and much memory."""
+    """Refuse a file that is too large, before torch is imported, which takes seconds."""
     for part in (path, *shards_of(path)):
         check_limit("max_checkpoint_bytes", part.stat().st_size, part)
 

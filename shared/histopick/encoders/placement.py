@@ -13,14 +13,14 @@ SHARED_FROM_BYTES = 2 * 2**30  # more than this process's context and a desktop 
 
 
 def best_device(pool: str | None = None) -> torch.device:
-    """The CPU for that pool's work. Otherwise the GPU, if it works."""
+    """Return the CPU for that pool's work, and otherwise the GPU, if it works."""
     # By default cuDNN convolves float32 in TF32, which would tie scores to the device.
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda" if pool != "cpu" and _gpu_works() else "cpu")
 
 
 def worker_device(pool: str) -> torch.device:
-    """Beside another program, such as a trainer, a job leaves it half of the free memory."""
+    """Choose a job's device. Beside another program, a job leaves it half of the free memory."""
     if pool == "gpu" and not _gpu_works(is_needed=True):
         raise RuntimeError("the GPU does not work")  # upon which the worker tries it, and stops
     if (device := best_device(pool)).type == "cuda":

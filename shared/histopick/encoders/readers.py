@@ -84,7 +84,10 @@ class Translator:
         return _HEADS_BY_WIDTH[self.version].get(width, max(1, width // 64))
 
     def _is_size_named(self, width: int) -> bool:
-        """Such as `vit_base`. Trainers differ in the heads of `vit_small`, so that needs more."""
+        """Tell whether a name such as `vit_base` gives the heads.
+
+        Trainers differ on `vit_small`.
+        """
         is_known = self._is_moco or any(re.match(r"(model\.)?teacher\.", k) for k in self.keys)
         sizes = {re.sub(r"^(vit|deit)_", "", name) for name in self.sidecar.model_names()}
         return any(_WIDTHS.get(size) == width and (size != "small" or is_known) for size in sizes)
@@ -102,7 +105,7 @@ class Wrapper:
     named: NamedModel
 
     def places(self, outlines: Tensors) -> list[str]:
-        """Where most of its tensors lie: in their shapes or, failing that, by their names."""
+        """Find where most of its tensors lie: in their shapes or, failing that, by their names."""
         by_name, by_shape = dict[str, None](), dict[str, None]()
         for spec, naming in self._readings():
             needed, keys = skeleton_of(spec).tensors, [*naming]
@@ -149,13 +152,13 @@ Reader = Translator | Wrapper
 
 
 def source_at(place: str, tensors: Tensors, others: list[str]) -> Tensors:
-    """Without another copy that lies within it."""
+    """Return the tensors at a place, without another copy that lies within it."""
     inner = tuple(other for other in others if other != place and other.startswith(place))
     return under(place, {key: t for key, t in tensors.items() if not key.startswith(inner)})
 
 
 def _settings_of(named: NamedModel, tensors: Tensors) -> Hints:
-    """They hold whichever writer's names the tensors have."""
+    """Return the named model's settings, which hold whichever writer's names the tensors have."""
     stated_in = timm.stated_in if "architecture" in named.config else transformers.stated_in
     return stated_in(named.config, tensors)
 

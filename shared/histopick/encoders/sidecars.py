@@ -50,7 +50,9 @@ class SidecarConfig:
         return [*dict.fromkeys(v for v in self._values(_MODEL_NAME) if isinstance(v, str))]
 
     def timm_arguments(self) -> dict[str, Any]:
-        """As its train.py keeps them, or as Hydra does beside `timm.create_model`."""
+        """Return timm's arguments, as its train.py keeps them or Hydra does for
+        `timm.create_model`.
+        """
         pattern = re.compile(r"(.*\.)?model_(kwargs|args)\.(\w+)")
         found = {m[3]: v for key, v in self.settings.items() if (m := pattern.fullmatch(key))}
         for key, target in self.settings.items():
@@ -68,7 +70,7 @@ class SidecarConfig:
         return {"mean": [v / scale for v in mean], "std": [v / scale for v in std]}
 
     def hints(self, width: int) -> Hints:
-        """For a ViT."""
+        """Return what is stated about a ViT of that width."""
         found = {
             "heads": self._the(_HEADS, lambda n: type(n) is int and n > 0 and not width % n and n),
             "norm_eps": self._the("(layer_)?norm_eps", _as_epsilon)
@@ -77,7 +79,7 @@ class SidecarConfig:
         return {name: value for name, value in found.items() if value} | self.pixels()
 
     def _the(self, name: str, parsed: Callable[[Any], Any]) -> Any:
-        """None where the settings disagree, so that it counts as assumed."""
+        """Return a setting, or None where the sources disagree, so that it counts as assumed."""
         values = {*filter(None, map(parsed, self._values(name)))}
         return values.pop() if len(values) == 1 else None
 

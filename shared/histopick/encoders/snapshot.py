@@ -30,7 +30,10 @@ from histopick.schemas.settings import EncoderSettings
 
 
 def snapshot(model: object, options: ReadOptions, version: int) -> Checkpoint:
-    """A state dict is read as its file would be. A module also tells what tensors do not show."""
+    """Make a checkpoint from memory.
+
+    A state dict is read as its file would be. A module also tells what tensors do not show.
+    """
     model = without_wrappers(model) if isinstance(model, nn.Module) else model
     if not isinstance(model, nn.Module | Mapping):
         raise InputError(
@@ -62,7 +65,7 @@ def snapshot(model: object, options: ReadOptions, version: int) -> Checkpoint:
 
 
 def _library_model(module: nn.Module) -> Any:
-    """Its first part that is timm's or transformers'."""
+    """Find the module's first part that is timm's or transformers'."""
     for part in module.modules():
         if hasattr(part, "forward_head") or hasattr(getattr(part, "config", None), "to_dict"):
             return getattr(part, "base_model", part)
@@ -70,7 +73,7 @@ def _library_model(module: nn.Module) -> Any:
 
 
 def _config_of(module: nn.Module) -> dict[str, Any]:
-    """What its library would save beside it."""
+    """Return what its library would save beside it."""
     if hasattr(part := _library_model(module), "config"):
         return dict(json.loads(part.config.to_json_string(use_diff=False)))
     stated, pooling = getattr(part, "pretrained_cfg", {}), getattr(part, "global_pool", None)
@@ -89,7 +92,7 @@ def _with(shown: dict[str, Any], weights: EncoderWeights | Features) -> EncoderW
 
 
 def _require_alike(module: nn.Module, stored: Iterable[EncoderWeights | Features]) -> None:
-    """timm has many variants with the same tensors, so try one image on both."""
+    """Try one image on both models, since timm has many variants with the same tensors."""
     part = _library_model(module)
     if not hasattr(part, "forward_head") or getattr(part, "global_pool", None) == "":
         return

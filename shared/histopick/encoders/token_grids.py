@@ -15,7 +15,7 @@ from histopick.schemas.datasets import TILE_SIZE
 def token_grid(
     embedder: Embedder, image: Array, on_tiles: Callable[[int], None], depths: int = 4
 ) -> Array:
-    """(rows, columns, D) float16: the last so many of the encoder's four maps, side by side."""
+    """Return the encoder's last `depths` maps side by side, as (rows, columns, D) float16."""
     patch = embedder.encoder.stride
     height, width = (window_side(length, TILE_SIZE, patch) for length in image.shape[:2])
     down, across = math.ceil(image.shape[0] / height), math.ceil(image.shape[1] / width)
@@ -30,12 +30,12 @@ def token_grid(
 
 
 def window_side(length: int, most: int, multiple: int) -> int:
-    """The side of the tiles for an image: `most`, or less if the image is smaller."""
+    """Return the side of the tiles for an image: `most`, or less if the image is smaller."""
     return multiple * max(1, min(most // multiple, math.ceil(length / multiple)))
 
 
 def padded(array: Array, height: int, width: int) -> Array:
-    """Mirrored at the bottom and the right, up to at least this size."""
+    """Pad to at least this size, by mirroring at the bottom and the right."""
     extra = [(0, max(0, height - array.shape[0])), (0, max(0, width - array.shape[1]))]
     if not (extra[0][1] or extra[1][1]):
         return array

@@ -43,7 +43,7 @@ class Encoder(VisionTransformer):
             block.mlp = SoftMoE(architecture.width, architecture.mlp_width, architecture.experts)
 
     def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
-        """(N, 3, H, W) normalised images to (N, D) features: by default, normed class tokens."""
+        """Map (N, 3, H, W) normalised images to (N, D) features, by default normed class tokens."""
         tokens = self._tokens(images)
         *earlier, last = self.blocks
         for block in earlier:
@@ -58,7 +58,7 @@ class Encoder(VisionTransformer):
         return torch.cat([parts[name] for name in pooling.split("_and_")], dim=1)
 
     def token_maps(self, images: Tensor, *, normed: bool) -> list[Tensor]:
-        """The patch tokens after four evenly spaced blocks, each (N, rows, columns, D)."""
+        """Return the patch tokens after four evenly spaced blocks, each (N, rows, columns, D)."""
         architecture = self.architecture
         grid = [side // architecture.patch for side in images.shape[2:]]
         wanted = [math.ceil(architecture.depth * quarter / 4) for quarter in (1, 2, 3, 4)]
@@ -71,11 +71,11 @@ class Encoder(VisionTransformer):
         return maps
 
     def normalise(self, tiles: Tensor) -> Tensor:
-        """(N, H, W, 3) uint8 tiles to the (N, 3, H, W) images that `forward` takes."""
+        """Convert (N, H, W, 3) uint8 tiles to the (N, 3, H, W) images that `forward` takes."""
         return normalised(tiles, self.architecture.mean, self.architecture.std)
 
     def positions(self, rows: int, columns: int) -> Tensor:
-        """(1, D, rows, columns)"""
+        """Return the position embeddings for that grid, as (1, D, rows, columns)."""
         grid, resize = self.architecture.grid, self.architecture.position_resize
         positions = cast(Tensor, self.pos_embed).reshape(1, grid, grid, -1).permute(0, 3, 1, 2)
         if (rows, columns) == (grid, grid):
@@ -101,13 +101,13 @@ def normalised(tiles: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -
 
 @cache
 def _constant(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
-    """Kept, since copying it to a GPU would make every batch wait for the one before."""
+    """Cache a tensor, since copying it to a GPU would make every batch wait for the one before."""
     with torch.inference_mode(False):
         return torch.tensor(values, device=device)
 
 
 def _class_token_only(block: Block, tokens: Tensor) -> Tensor:
-    """A block's output for the class token alone, which skips most of the block's work."""
+    """Return a block's output for the class token alone, which skips most of the block's work."""
     attention: Any = block.attn
     count, length, _ = tokens.shape
     qkv = attention.qkv(block.norm1(tokens)).reshape(count, length, 3, attention.num_heads, -1)

@@ -115,7 +115,7 @@ class Branch:
 
 
 def require_blocks(name: str, tensors: Tensors, depth: int) -> None:
-    """Before a model of that depth is built, which a stray key could make endless."""
+    """Check the blocks before a model so deep is built, which a stray key could make endless."""
     blocks = {key.split(".")[1] for key in tensors if key.startswith("blocks.")}
     if depth > len(blocks):
         raise InputError(f"its {name} has {len(blocks)} of its {depth} blocks. Save it again.")

@@ -40,7 +40,7 @@ class WrappedEncoder(nn.Module):
 
     @property
     def like(self) -> Tensor:
-        """A tensor of its device and type."""
+        """Return a tensor of its device and type."""
         return next((p for p in self.parameters() if p.is_floating_point()), torch.zeros(()))
 
     @property
@@ -68,7 +68,7 @@ class WrappedEncoder(nn.Module):
         return features
 
     def token_maps(self, images: Tensor, *, normed: bool) -> list[Tensor]:
-        """Four of (N, rows, columns, D), from images no larger than a tile. D may differ."""
+        """Return four (N, rows, columns, D) maps of images no larger than a tile. D may differ."""
         if isinstance(self.module, AnyEncoder):
             return self.module.token_maps(images, normed=normed)
         # Many models take only one size, so a smaller image is repeated to fill a tile.
@@ -105,7 +105,10 @@ AnyEncoder = Encoder | WrappedEncoder
 
 
 def own_pooling(module: nn.Module) -> Pooling | Literal["own"]:
-    """transformers' ViTs have no pooler, or a dense one that only a classifier would train."""
+    """Choose a module's pooling.
+
+    transformers' ViTs have no pooler, or a dense one that only a classifier would train.
+    """
     embeddings, pooler = getattr(module, "embeddings", None), getattr(module, "pooler", None)
     if not hasattr(getattr(module, "config", None), "model_type"):
         return "own"
@@ -115,7 +118,7 @@ def own_pooling(module: nn.Module) -> Pooling | Literal["own"]:
 
 
 def pixel_statistics(module: nn.Module) -> EncoderSettings:
-    """Those that it carries, if any."""
+    """Return the pixel statistics that the module carries, if any."""
     if isinstance(module, AnyEncoder):
         own = module.architecture if isinstance(module, Encoder) else module
         return EncoderSettings.checked({"mean": own.mean, "std": own.std})
@@ -139,7 +142,7 @@ def guessed_pixels(module: nn.Module) -> EncoderSettings:
 
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """Each part gets its own mode back, since a loop may keep some of them frozen."""
+    """Enter eval mode, and then give each part its own mode back, since a loop may freeze some."""
     modes = {part: part.training for part in module.modules()}
     try:
         module.eval()
@@ -157,7 +160,7 @@ def without_wrappers(module: nn.Module) -> nn.Module:
 
 
 def _is_timms(module: nn.Module) -> bool:
-    """A subclass's own `forward` has to be run."""
+    """Tell whether the module is plainly timm's. A subclass's own `forward` has to be run."""
     return hasattr(module, "forward_head") and type(module).forward.__module__.startswith("timm.")
 
 

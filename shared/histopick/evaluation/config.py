@@ -35,13 +35,13 @@ def settings_model() -> type[Settings]:
 
 
 def resolve(profile: Profile, overrides: Mapping[str, Any], source: object = None) -> Settings:
-    """A profile with a config's values laid over it."""
+    """Return a profile with a config's values laid over it."""
     quick = {m.section or n: m.quick for n, m in installed().items() if profile == "quick"}
     return settings_model().checked(overlaid(overlaid(quick, PROFILES[profile]), overrides), source)
 
 
 def section_of(settings: Settings, name: str) -> SampleSettings:
-    """A method's, with the repeats that apply to it: its own or, if it is cheap, the config's."""
+    """Return a method's settings, with its own repeats or, if it is cheap, the config's."""
     method = method_named(name)
     section: SampleSettings = getattr(settings, method.section or name)
     if not isinstance(section, RepeatSettings):
@@ -51,7 +51,7 @@ def section_of(settings: Settings, name: str) -> SampleSettings:
 
 
 def evaluation_config(config: Config | None) -> dict[str, Any] | None:
-    """Checked, and without a file's tables for other commands."""
+    """Read and check a config, and leave out a file's tables for other commands."""
     if config is None:
         return None
     if isinstance(config, Mapping):

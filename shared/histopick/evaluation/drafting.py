@@ -66,7 +66,7 @@ class SuiteOptions(Request):
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From the arguments of a function that has some of these."""
+        """Pick these options from the arguments of a function that has some of them."""
         return cls.checked(
             {name: arguments[name] for name in cls.model_fields if name in arguments}
         )
@@ -103,13 +103,13 @@ class SuiteOptions(Request):
         return Suite.checked(fields)
 
     def reading_options(self, current: Suite | None) -> ReadOptions:
-        """Those of the suite that this will make."""
+        """Return the reading options of the suite that this will make."""
         stated = {name: getattr(self, name) for name in ReadOptions.model_fields}
         own = {name: value or None for name, value in stated.items() if value is not None}
         return ReadOptions.checked(dict(current.reading_options() if current else NO_OPTIONS) | own)
 
     def for_features(self, current: Suite | None, reporter: Reporter) -> Self:
-        """Without LiDAR, unless it is asked for, since it augments pixels."""
+        """Leave out LiDAR, unless it is asked for, since it augments pixels."""
         metrics = (current or Suite()).rank_metrics
         if self.rank_metrics or "lidar" not in metrics or metrics == ["lidar"]:
             return self
@@ -174,7 +174,9 @@ class Folders:
         return samples
 
     def _sample(self, suite: Suite, name: str) -> Sample:
-        """As many items as the suite will use, in whole shards so that other suites share them."""
+        """Take as many items as the suite will use, in whole shards so that other suites share
+        them.
+        """
         listing, settings = self.listings[name], resolve(suite.profile, suite.config)
         try:
             methods = [*_methods_on(suite, name, listing.kind, listing.source)]

@@ -25,7 +25,7 @@ Variants = Iterable[tuple[str, Any, float | None]]  # the name, settings and µm
 
 
 def embeds_all(settings: SampleSettings, manifest: Manifest) -> dict[str, int]:
-    """The work of one pass over a method's sample."""
+    """Return the work of one pass over a method's sample."""
     shards = manifest.shards_for(settings.tiles)
     if manifest.kind in ("nuclei", "masks"):
         tiles = (
@@ -112,7 +112,7 @@ def installed() -> dict[str, Method]:
 
 
 def method_named(name: str, *, is_rank: bool | None = None) -> Method:
-    """`is_rank` says that it must be a rank metric, or a benchmark."""
+    """Find an installed method. `is_rank` says that it must be a rank metric, or a benchmark."""
     methods, failures = _load()
     fitting = {n: m for n, m in methods.items() if is_rank in (None, m.role == "rank")}
     if name in fitting:
@@ -127,7 +127,10 @@ def method_named(name: str, *, is_rank: bool | None = None) -> Method:
 
 @cache
 def _load() -> tuple[dict[str, Method], dict[str, str]]:
-    """A plug-in that fails stops only itself, and none takes the place of a built-in method."""
+    """Load the methods.
+
+    A plug-in that fails stops only itself, and none takes the place of a built-in method.
+    """
     methods: dict[str, Method] = {}
     failures = {}
     for entry in sorted(entry_points(group=GROUP), key=lambda e: (not _is_built_in(e), e.name)):

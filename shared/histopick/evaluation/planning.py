@@ -34,7 +34,7 @@ class PlannedEvaluation(NamedTuple):
 
 
 def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) -> list[Evaluation]:
-    """`manifests` has each dataset that the suite names."""
+    """List a suite's evaluations. `manifests` has each dataset that it names."""
     settings = suite.settings()
     evaluations = []
     for wanted in planned_evaluations(suite, manifests):
@@ -78,7 +78,7 @@ def plan(suite: Suite, manifests: Mapping[str, Manifest], precision: Precision) 
 
 
 def _stored(settings: SampleSettings) -> dict[str, Any]:
-    """Without those that are None by default, so that a new one changes no protocol."""
+    """Dump the settings, without those that default to None, so a new one changes no protocol."""
     fields = type(settings).model_fields
     cleared = [
         name for name, value in settings if value is None and fields[name].default is not None
@@ -87,7 +87,7 @@ def _stored(settings: SampleSettings) -> dict[str, Any]:
 
 
 def benchmark_method(name: str, asked: str | None, kind: DatasetKind, subject: object) -> str:
-    """The method that was asked for, or else the usual one for such data."""
+    """Return the method that was asked for, or else the usual one for such data."""
     method = asked and method_named(asked, is_rank=False)
     if kind not in (*DEFAULT_METHODS, *(method.kinds if method else ())):
         raise InputError(
@@ -117,7 +117,7 @@ def total_work(stages: Iterable[Mapping[str, int]]) -> int:
 
 
 def merged_work(stages: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """Of evaluations of one dataset, which do each stage only once."""
+    """Merge the work of one dataset's evaluations, which do each stage only once."""
     most: dict[str, int] = {}
     for work in stages:
         most |= {stage: max(amount, most.get(stage, 0)) for stage, amount in work.items()}
@@ -144,7 +144,7 @@ def planned_evaluations(suite: Suite, manifests: Mapping[str, Manifest]) -> list
 
 
 def _mismatch(name: str, mpp: float | None, trained_at: list[float]) -> str | None:
-    """An encoder that was trained at one magnification is judged only at that one."""
+    """Say why a benchmark has no vote, if the encoder was trained at one other magnification."""
 
     def alike(a: float, b: float) -> bool:
         return max(a / b, b / a) < MAGNIFICATION_TOLERANCE

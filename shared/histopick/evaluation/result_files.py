@@ -72,7 +72,7 @@ class ResultFiles:
                 archive.writestr(_ARTIFACTS + name, content)
 
     def read(self, weights: str, protocol: str) -> StoredResult | None:
-        """None if there is none."""
+        """Read a result, or return None if there is none."""
         if not (path := self._path(weights, protocol)).exists():
             return None
         result = _read(path)
@@ -81,7 +81,7 @@ class ResultFiles:
         return result
 
     def usual_pool(self) -> Pool | None:
-        """The one that most were computed in."""
+        """Return the pool that most results were computed in."""
         pools = Counter[Pool]()
         for path in self.folder.glob("*/*.zip"):
             with suppress(DamagedError):

@@ -116,7 +116,7 @@ def _benchmarks(names: list[str]) -> str:
 
 
 def _without_names(warning: str) -> str:
-    """More people may read a run than its datasets."""
+    """Take the items' names out of a warning, as more people may read a run than its datasets."""
     return warning.partition(EXAMPLE)[0]
 
 

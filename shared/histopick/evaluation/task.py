@@ -134,11 +134,11 @@ class Task:
         return outcome
 
     def index(self, wanted: int | None) -> Index:
-        """The labels, splits and groups of the dataset's first items."""
+        """Return the labels, splits and groups of the dataset's first items."""
         return self.dataset.index.first(wanted)
 
     def class_tokens(self, wanted: int | None) -> Array:
-        """(n, width) for the dataset's first tiles, or the mean of each of its first slides."""
+        """Return (n, width) features of the first tiles, or the first slides' means."""
         if self.dataset.manifest.kind == "slides":
             return self._slide_means[:wanted]
         shards = self.dataset.manifest.shards_for(wanted)
@@ -173,7 +173,8 @@ class Task:
     def embedded(
         self, pieces: Sequence[Piece], embed: Callable[[Array], Array] | None = None
     ) -> list[Array]:
-        """Each piece's class tokens, or what `embed` makes of its tiles as it advances the work.
+        """Return each piece's class tokens, or what `embed` makes of its tiles as it advances the
+        work.
 
         A piece is computed once on this machine, and outlives a killed job.
         """
@@ -194,7 +195,7 @@ class Task:
         return [features[number] for number in range(len(pieces))]
 
     def scratch(self, name: str, compute: Callable[[], Array]) -> Array:
-        """Computed once, and kept only until this evaluation has its score, since it is large."""
+        """Compute a large array once, and keep it only until this evaluation has its score."""
         path = self._scratch_folder / f"{name}.npy"
         if not path.exists():
             _write(path, compute())
@@ -202,7 +203,7 @@ class Task:
         return mapped
 
     def save_progress(self, name: str, state: bytes) -> None:
-        """For this evaluation's next attempt, should this one be killed."""
+        """Save a state for this evaluation's next attempt, should this one be killed."""
         with atomic_write(self._scratch_folder / name) as file:
             file.write(state)
 
@@ -211,7 +212,10 @@ class Task:
         return path.read_bytes() if path.exists() else None
 
     def discard_scratch(self) -> None:
-        """Only once the last evaluation's score is stored, or an outage would cost its training."""
+        """Delete the scratch files.
+
+        Call it once the score is stored, or an outage costs the training.
+        """
         shutil.rmtree(self._scratch_folder, ignore_errors=True)
 
     @cached_property

@@ -154,7 +154,10 @@ class Recorder:
         return merged
 
     def close(self, *, wait: bool) -> None:
-        """`wait` is for the scores too, if they would stop with this process."""
+        """End the recording.
+
+        `wait` waits for the scores too, if they would stop with this process.
+        """
         self._queue.put(None)
         self._thread.join()
         try:
@@ -236,12 +239,15 @@ class Recording:
         self._recorder = Recorder(self.run, self.suite, self.client, model) if is_rank_0 else None
 
     def begin(self, data: Sequence[object], start: Tensors | None, **fields: Any) -> None:
-        """`start` is None if training is resumed. `fields` lie beside it in the trainer's files."""
+        """Begin to record.
+
+        `start` is None if training is resumed. `fields` lie beside it in the trainer's files.
+        """
         if self._recorder:
             self._recorder.begin(data, start, fields)
 
     def saved(self, path: str | os.PathLike[str], step: int) -> bool:
-        """Gives whether to stop, which only rank 0 knows."""
+        """Log a saved checkpoint, and return whether to stop, which only rank 0 knows."""
         if self._recorder is None:
             return False
         self._recorder.add(path, step)

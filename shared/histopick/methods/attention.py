@@ -46,7 +46,7 @@ def _predict(bags: Bags, parts: Partition, settings: AttentionSettings) -> Predi
 
 
 def _bag(task: Task, shard: Shard, most: int | None) -> Piece:
-    """An image's tiles, or a seeded draw of them."""
+    """Return an image's tiles, or a seeded draw of them."""
     random = np.random.default_rng([task.seed, int(shard.digest[:8], 16)])
     rows = np.sort(random.permutation(shard.count)[:most])
     read = partial(task.dataset.read, shard, rows)

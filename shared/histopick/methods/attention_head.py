@@ -26,7 +26,7 @@ class AttentionHead(nn.Module):
         nn.init.zeros_(self.classifier.weight)
 
     def forward(self, bag: Tensor) -> tuple[Tensor, Tensor]:
-        """The (classes,) logits, and each tile's (tiles, heads) weights."""
+        """Return the (classes,) logits, and each tile's (tiles, heads) weights."""
         tiles = (bag - self.mean).div_(self.std)
         scores = self.attention(self.content(tiles).tanh() * self.gate(tiles).sigmoid())
         weights = scores.softmax(dim=0)
@@ -40,7 +40,7 @@ class AttentionHead(nn.Module):
 
     @torch.no_grad()
     def weights(self, bag: Tensor) -> Array:
-        """Each tile's share of the attention, over all heads."""
+        """Return each tile's share of the attention, over all heads."""
         return np.asarray(self(bag)[1].mean(dim=1).cpu().numpy())
 
 
@@ -58,7 +58,7 @@ def fit_attention_head(
     settings: AttentionSettings | SlideSettings,
     on_epoch: Callable[[], None] = lambda: None,
 ) -> Fit:
-    """The decay and the epoch with the lowest validation loss."""
+    """Train a head, and keep the decay and the epoch with the lowest validation loss."""
     device, (mean, std) = bags.device, bags.mean_and_std(parts.train)
     train, labels = torch.from_numpy(parts.train), torch.from_numpy(parts.labels).to(device)
     fits = []

@@ -13,7 +13,7 @@ GPU_SHARE = 0.25  # of its free memory, since a worker has two jobs and may have
 
 class Bags:
     def __init__(self, features: Sequence[Array], device: torch.device) -> None:
-        """Each is (tiles, width), and may lie on disk. As many as fit stay on a GPU."""
+        """Take bags of (tiles, width), which may lie on disk. As many as fit stay on a GPU."""
         self.device, self._features = device, features
         self._room = GPU_SHARE * torch.cuda.mem_get_info()[0] if device.type == "cuda" else 0
         self._resident: dict[int, Tensor] = {}
@@ -27,7 +27,7 @@ class Bags:
         return bag
 
     def mean_and_std(self, items: Iterable[int]) -> tuple[Tensor, Tensor]:
-        """Of each feature, over all of their tiles. A constant one gets a deviation of 1."""
+        """Measure each feature over all the items' tiles. A constant one gets a deviation of 1."""
         counts, means, variances = map(np.array, zip(*map(self._moments_of, items), strict=True))
         mean = np.average(means, axis=0, weights=counts)
         std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))

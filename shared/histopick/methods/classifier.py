@@ -15,7 +15,7 @@ from histopick.scores.scorer import Metric, Predictions, score
 
 
 def decisions(parts: Partition, on_validation: Array, on_test: Array, **fit: Any) -> Predictions:
-    """From a head's probabilities. The test labels set nothing."""
+    """Turn a head's probabilities into decisions. The test labels set nothing."""
     threshold = None
     if len(parts.classes) == 2:
         labels = parts.labels[parts.tuning]

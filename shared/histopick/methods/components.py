@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def principal_components(features: Array, fitted: Array, most: int) -> Array:
-    """Of every row, by the standardisation and the axes of the `fitted` rows alone."""
+    """Project every row, by the standardisation and the axes of the `fitted` rows alone."""
     own = features[fitted].astype(np.float64)
     mean, spread = own.mean(axis=0), own.std(axis=0)
     spread = np.where(spread > 1e-10 * np.abs(mean), spread, 1)

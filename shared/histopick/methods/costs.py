@@ -39,7 +39,10 @@ class Costs:
         return total
 
     def disk_bytes(self, jobs: Sequence[Mapping[str, int]]) -> int:
-        """Features are kept. Patch tokens stay only until their benchmark has its score."""
+        """Estimate the disk.
+
+        Features are kept, and patch tokens only until their benchmark is scored.
+        """
         stages = [stage for job in jobs for stage in job.items()]
         dense = (TOKEN_STAGE, PATCH_TOKENS)
         kept = sum(n for stage, n in stages if not stage.startswith((DECODER_STAGE, *dense)))

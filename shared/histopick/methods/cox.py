@@ -25,14 +25,14 @@ class PartialLikelihood:
         self._at_risk = (time >= times) - gone * ((time == times) & self._event)
 
     def loss(self, weights: Array) -> float:
-        """The negative log likelihood for each patient."""
+        """Return the negative log likelihood for each patient."""
         risks = self._points @ weights
         risks -= risks.max()
         totals = (self._at_risk @ np.exp(risks)).clip(min=1e-300)
         return float(np.log(totals).sum() - risks[self._event].sum()) / len(risks)
 
     def fit(self, strength: float) -> Array:
-        """The minimum of the loss + strength × |weights|² / 2, by Newton's method."""
+        """Find the minimum of the loss + strength × |weights|² / 2, by Newton's method."""
 
         def objective(weights: Array) -> float:
             return self.loss(weights) + strength * float(weights @ weights) / 2

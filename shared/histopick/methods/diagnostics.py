@@ -22,7 +22,10 @@ _BASIS = np.vstack([_STAINS, np.cross(*_STAINS)])
 
 
 def stain_stability(task: Task, settings: StainSettings) -> Outcome:
-    """How often a restained tile's nearest original is its own. A cosine would reward collapse."""
+    """Measure how often a restained tile's nearest original is its own.
+
+    A cosine would reward collapse.
+    """
 
     def tiles(shard: Shard, count: int) -> Array:
         random = np.random.default_rng([task.seed, int(shard.digest[:8], 16)])
@@ -37,7 +40,10 @@ def stain_stability(task: Task, settings: StainSettings) -> Outcome:
 
 
 def patch_locality(task: Task, settings: LocalitySettings) -> Outcome:
-    """The mean cosine of the class token and the patch tokens. It rises as they lose their own."""
+    """Measure the mean cosine of the class token and the patch tokens.
+
+    It rises as they lose their own.
+    """
 
     def mean_direction(images: Tensor) -> Tensor:
         patches = task.embedder.encoder.token_maps(images, normed=True)[-1]
@@ -61,7 +67,7 @@ def patch_locality(task: Task, settings: LocalitySettings) -> Outcome:
 
 
 def restained(tile: Array, amounts: Array) -> Array:
-    """With its haematoxylin and its eosin multiplied by the two amounts."""
+    """Multiply a tile's haematoxylin and its eosin by the two amounts."""
     change = (np.linalg.inv(_BASIS) * [*amounts, 1] @ _BASIS).astype(np.float32)
     density = -np.log((tile.astype(np.float32) + 1) / 256)
     return np.asarray((256 * np.exp(-density @ change) - 1).round().clip(0, 255), np.uint8)

@@ -52,7 +52,10 @@ def evaluate(task: Task, settings: FewShotSettings) -> Outcome:
 
 
 def examples(parts: Partition, draws: int) -> list[list[Array]]:
-    """For each draw and class, the most that are used. Fewer shots take the first of them."""
+    """Choose the most examples that each draw and class needs.
+
+    Fewer shots take the first of them.
+    """
     random, labels = np.random.default_rng(parts.seed), parts.labels[parts.train]
     members = [parts.train[labels == label] for label in range(len(parts.classes))]
     return [
@@ -92,7 +95,7 @@ def _predict(features: Array, parts: Partition, draws: int) -> Predictions:
 
 
 def _mean_f1(key: str, values: Mapping[str, Array]) -> Callable[[Array], float]:
-    """Each draw's F1, with the classes weighted by their sizes as in the linear benchmark."""
+    """Return each draw's F1, with the classes weighted by size as in the linear benchmark."""
     labels, decided = values["labels"], values[key]
     draws, classes = decided.shape[1], max(labels.max(), decided.max()) + 1
     cells = (decided + classes * np.arange(draws)).ravel()

@@ -44,7 +44,7 @@ def fit_linear_head(
     settings: LinearSettings,
     seed: int,
 ) -> LinearHead:
-    """From (features, labels) pairs, the decay and the epoch with the lowest validation loss."""
+    """Train on (features, labels), and keep the decay and epoch with the lowest validation loss."""
     features, validation_features = _with_ones(train[0]), _with_ones(validation[0])
     targets = np.eye(classes, dtype=np.float32)[train[1]]
     heads = _Heads(settings, classes, features.shape[1])
@@ -91,7 +91,9 @@ class _Heads:
         self.gradient, self.scratch = np.empty((2, *self.weights.shape), np.float32)
 
     def logits(self, features: Array) -> Array:
-        """(heads, classes, samples), less each sample's largest, so that exp cannot overflow."""
+        """Return (heads, classes, samples), less each sample's largest, so that exp cannot
+        overflow.
+        """
         flat: Array = (features @ self.weights.reshape(-1, features.shape[1]).T).T.copy()
         logits = flat.reshape(*self.weights.shape[:2], -1)
         logits -= logits.max(axis=1, keepdims=True)

@@ -64,7 +64,7 @@ def _predict(features: Array, parts: Partition, settings: LogisticSettings) -> P
 def path(
     features: Array, labels: Array, classes: int, settings: LogisticSettings
 ) -> Iterator[Model]:
-    """For each strength, the minimum of the summed cross-entropy + strength × |weights|² / 2.
+    """Minimise the summed cross-entropy + strength × |weights|² / 2, for each strength.
 
     Each fit starts from the last, and moves in coordinates in which the centred features are white.
     The minimum is the same, and takes a fraction of the iterations.

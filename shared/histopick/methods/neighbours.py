@@ -12,7 +12,7 @@ SPARE_CANDIDATES = 8  # since rounding may misorder the products of near twins
 
 
 def nearest(known: Array, asked: Array, count: int, device: torch.device) -> tuple[Array, Array]:
-    """For each asked row, the nearest rows of `known`, and their distances as unit vectors."""
+    """Find each asked row's nearest rows of `known`, and their distances as unit vectors."""
     keys, queries = (F.normalize(torch.tensor(a, device=device).float()) for a in (known, asked))
     candidates = min(count + SPARE_CANDIDATES, len(keys))
     block = max(1, BLOCK_VALUES // max(len(keys), candidates * keys.shape[1]))
@@ -26,7 +26,7 @@ def nearest(known: Array, asked: Array, count: int, device: torch.device) -> tup
 
 
 def knn_labels(train: Array, train_labels: Array, test: Array, device: torch.device) -> Array:
-    """A vote of the nearest training tiles, each weighted by 1 / its distance."""
+    """Take a vote of the nearest training tiles, each weighted by 1 / its distance."""
     rows, distances = nearest(train, test, min(NEIGHBOURS, len(train)), device)
     weights = 1 / distances.astype(np.float64).clip(min=1e-30)
     votes = np.zeros((len(test), train_labels.max() + 1))

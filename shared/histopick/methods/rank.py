@@ -48,7 +48,7 @@ def lidar(task: Task, settings: LidarSettings) -> Outcome:
             pieces.append(Piece(content, len(rows) * settings.views, make))
 
     def embed(batch: Array) -> Array:
-        """(tiles, views, width), of unit length."""
+        """Return (tiles, views, width) embeddings of unit length."""
         features: Array = normalize(task.embedder.class_tokens(batch, task.advance, head))
         return features.reshape(-1, settings.views, features.shape[1])
 
@@ -65,7 +65,7 @@ def lidar(task: Task, settings: LidarSettings) -> Outcome:
 
 
 def _views(tiles: Tiles, shard: Shard, rows: range, views: int, seed: int) -> Array:
-    """A tile has the same views for every checkpoint."""
+    """Augment the tiles. A tile has the same views for every checkpoint."""
     augment = Augmentation()
     made = np.empty((len(rows), views, augment.size, augment.size, 3), np.uint8)
     for own, row in zip(made, rows, strict=True):

@@ -93,7 +93,10 @@ def evaluate(task: Task, settings: RegressionSettings) -> Outcome:
 def predict(
     features: Array, truth: Array, parts: Partition, settings: RegressionSettings
 ) -> tuple[Array, float]:
-    """The validation part chooses the strength, and is then trained on too."""
+    """Predict the test items.
+
+    The validation part chooses the strength, and is then trained on too.
+    """
     fitted = np.concatenate([parts.train, parts.validation])
     points = principal_components(features, fitted, settings.components)
     spread = np.sqrt(_mean_of_known((truth[fitted] - _mean_of_known(truth[fitted])) ** 2))
@@ -106,7 +109,7 @@ def predict(
 
 
 def targets_of(index: Index, settings: RegressionSettings) -> tuple[dict[str, Array], list[str]]:
-    """With NaN where an item has no value. Also gives the other columns that hold some numbers."""
+    """Return the targets, with NaN for gaps, and the other columns that hold some numbers."""
     columns, labels = dict(index.attributes), index.labels or []
     named = {name.casefold() for name in settings.targets or ()}
     if labels and (len({*labels}) > MOST_CLASSES or "label" in named or not columns):
@@ -181,7 +184,7 @@ def _splits(index: Index, settings: RegressionSettings, seed: int) -> list[Parti
 def _ridge(
     points: Array, truth: Array, train: Array, test: Array, strengths: Sequence[float]
 ) -> Array:
-    """(strengths, test, targets), each minimising the mean square error + strength × |weights|²."""
+    """Predict (strengths, test, targets), minimising mean square error + strength × |weights|²."""
     predicted = np.full((len(strengths), len(test), truth.shape[1]), np.nan)
     alike: dict[bytes, list[int]] = {}  # targets that the same items have share one decomposition
     for target, is_known in enumerate(~np.isnan(truth[train]).T):
@@ -201,7 +204,9 @@ def _ridge(
 
 
 def _correlations(names: list[str], values: Mapping[str, Array]) -> Callable[[Array], Array]:
-    """Each target's r: NaN if its true values do not vary, and else 0 if the predictions do not."""
+    """Return each target's r: NaN if its true values do not vary, and else 0 if the predictions do
+    not.
+    """
     true, predicted = (
         np.column_stack([values[f"{side}_{name}"] for name in names])
         for side in ("true", "predicted")

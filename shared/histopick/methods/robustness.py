@@ -106,7 +106,10 @@ def evaluate(task: Task, settings: RobustnessSettings) -> Outcome:
 
 
 def design_of(index: Index, k: int) -> Design:
-    """One small cell would shrink all the others, so larger minimums are tried too."""
+    """Choose the tiles to compare.
+
+    One small cell would shrink all the others, so larger minimums are tried too.
+    """
     designs = [_design(index, LEAST_OF_A_CELL)]
     for least in (k + 1, 4 * k):
         with suppress(InputError):
@@ -200,7 +203,7 @@ def check(index: Index, settings: RobustnessSettings, seed: int) -> list[str]:
 
 
 def _chance(labels: Array, sites: Array, groups: Array) -> float:
-    """The index of random features: that of all pairs from different groups."""
+    """Return the index of random features: that of all pairs from different groups."""
 
     def pairs(*alike: Array) -> int:
         every, within = (Counter(zip(*keys, strict=True)) for keys in (alike, (*alike, groups)))

@@ -69,7 +69,7 @@ class Masks:
         )
 
     def names(self) -> list[str]:
-        """Of the classes but the background."""
+        """Return the names of the classes, without the background."""
         is_coloured = self.values.max() > 2**16 or 0xFF00 in self.values
         named = [f"#{value:06x}" if is_coloured else str(value) for value in self.values[1:]]
         return ["foreground"] if len(named) == 1 else named
@@ -137,7 +137,7 @@ def segment(tokens: Array, patch: int, weights: Array, bias: Array) -> Array:
 
 
 def _fit(task: Task, masks: Masks, parts: Partition) -> tuple[Array, Array]:
-    """A patch counts for each class by its pixels there. `val` too is trained on."""
+    """Fit the layer. A patch counts for each class by its pixels there. `val` too is trained on."""
     items, classes = [*parts.train, *parts.validation], len(masks.values)
     random, features, shares = np.random.default_rng(parts.seed), [], []
     for item in items:
@@ -167,7 +167,7 @@ def _fit(task: Task, masks: Masks, parts: Partition) -> tuple[Array, Array]:
 
 
 def _class_shares(mask: Array, patch: int, classes: int) -> Array:
-    """(patches, classes)"""
+    """Return each class's share of each patch, as (patches, classes)."""
     rows, columns = (np.arange(side) // patch for side in mask.shape)
     cells = (rows[:, None] * (columns[-1] + 1) + columns) * classes + mask
     counts = np.bincount(cells[mask >= 0], minlength=(rows[-1] + 1) * (columns[-1] + 1) * classes)
@@ -175,7 +175,9 @@ def _class_shares(mask: Array, patch: int, classes: int) -> Array:
 
 
 def _overlaps(true: Array, predicted: Array, classes: int) -> tuple[Array, Array]:
-    """For each class but the background: the pixels in both, and the sum of the two areas."""
+    """Count the pixels in both maps, and the sum of the two areas, for each class but the
+    background.
+    """
     pairs = np.bincount((true * classes + predicted)[true >= 0], minlength=classes**2).reshape(
         classes, -1
     )
@@ -183,7 +185,7 @@ def _overlaps(true: Array, predicted: Array, classes: int) -> tuple[Array, Array
 
 
 def _mean_dice(overlap: Array, area: Array) -> Array:
-    """Over the last axis, of the classes that are true or predicted anywhere."""
+    """Average Dice over the last axis, for the classes that are true or predicted anywhere."""
     present = (area > 0).sum(axis=-1)
     return np.asarray(
         (2 * overlap / np.maximum(area, 1)).sum(axis=-1) / np.where(present, present, np.nan)
@@ -195,7 +197,7 @@ def _dice(values: Mapping[str, Array]) -> Callable[[Array], float]:
 
 
 def _picture(image: Array, true: Array, predicted: Array) -> bytes:
-    """Of the top left corner."""
+    """Draw the image's top left corner."""
     maps = (
         COLOURS[np.where(m > 0, 1 + (m - 1) % (len(COLOURS) - 1), 0)] for m in (true, predicted)
     )

@@ -38,7 +38,7 @@ class BagsOnDisk(Sequence[Array]):
 
 
 def embed_slide(task: Task, shards: Sequence[Shard]) -> Array:
-    """(tiles, width), in half precision, since a study's bags take many gigabytes."""
+    """Embed a slide as (tiles, width), in half precision, since a study's bags take gigabytes."""
 
     def embed(tiles: Array) -> Array:
         return task.embedder.class_tokens(tiles, task.advance).astype(np.float16)
@@ -77,7 +77,7 @@ def slide_probe(
     kept: Callable[[str, Callable[[], Array]], Array] = lambda name, compute: compute(),
     device: torch.device = CPU,
 ) -> tuple[Outcome, dict[int, Array]]:
-    """Also gives the attention on a few test slides. `kept` saves each split's outcome."""
+    """Score the slide task, with the attention on a few test slides. `kept` saves each split."""
     splits = slide_splits(index, settings, seed)
     bags, attention = Bags(features, device), {}
 

@@ -80,7 +80,10 @@ def evaluate(task: Task, settings: SurvivalSettings) -> Outcome:
 def predict(
     features: Array, time: Array, event: Array, parts: Partition, settings: SurvivalSettings
 ) -> tuple[Array, float]:
-    """The test patients' risks. The validation part chooses the strength, and then trains."""
+    """Predict the test patients' risks.
+
+    The validation part chooses the strength, and then trains.
+    """
     fitted = np.concatenate([parts.train, parts.validation])
     points = principal_components(features, fitted, settings.components)
     train, validation, both = (
@@ -191,7 +194,7 @@ def _cindex(values: Mapping[str, Array]) -> Callable[[Array], float]:
 
 
 def _kaplan_meier(repeats: list[Predictions]) -> Chart:
-    """Each patient once, above or below the median risk of the first split that tests them."""
+    """Chart each patient once, above or below the median risk of their first test split."""
     rows = np.vstack(
         [
             np.column_stack(

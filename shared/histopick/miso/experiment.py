@@ -86,7 +86,10 @@ class Experiment:
 
     @explaining_gpu_memory("Use a larger GPU, or a smaller `batch` or `patch`.")
     def run(self, model: nn.Module | None, name: str | None) -> tuple[ReportCard, dict[str, bytes]]:
-        """Without a model, that of the settings is trained. Also gives the card's PNG files."""
+        """Make the report card and its PNG files.
+
+        Without a model, that of the settings is trained.
+        """
         settings, training_share = self.settings, 1 - 1 / (self.settings.epochs + 1)
         model = (network(settings) if model is None else model).to(self.device or best_device())
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:

@@ -65,7 +65,7 @@ class Generator:
         return self.settings.scenario in WITH_COLD_CLASS and recipe.label == 0
 
     def image(self, recipe: Recipe) -> Array:
-        """(H, W) uint8, in which 255 stands for 1."""
+        """Draw an (H, W) uint8 image, in which 255 stands for 1."""
         scenario = self.settings.scenario
         if scenario == "MISO-2":
             return tissue_pixels(self.sources[recipe.shape], self.settings)
@@ -101,7 +101,7 @@ class Generator:
         return mask & shapes.fractal(mask) if scenario == "FM" and recipe.label else mask
 
     def salient(self, recipe: Recipe) -> Array:
-        """The object that tells the classes apart."""
+        """Return the object that tells the classes apart."""
         if self.settings.scenario == "MISO-2":
             return self.image(recipe) > 0
         if self.settings.scenario != "GSP":
@@ -135,12 +135,12 @@ class Generator:
 
 
 def _speckles(count: int, random: np.random.Generator) -> Array:
-    """Pixels of which a share are 255, and the rest 0."""
+    """Return pixels of which a share are 255, and the rest 0."""
     draws = random.bit_generator.random_raw(math.ceil(count / 4)).view(np.uint16)
     return np.asarray(np.negative((draws[:count] < math.ceil(FUZZ * 2**16)).view(np.uint8)))
 
 
 def _noise(random: np.random.Generator, count: int, dtype: type[np.generic]) -> Array:
-    """Uniform over the type's range, from raw bits: several times quicker than `integers`."""
+    """Draw uniformly over the type's range from raw bits, several times quicker than `integers`."""
     words = random.bit_generator.random_raw(count * np.dtype(dtype).itemsize // 8 + 1)
     return words.view(dtype)[:count]

@@ -61,7 +61,7 @@ class Trainer:
     saved: bytes | None = None
 
     def train(self, model: nn.Module, bank: PatchBank) -> list[float]:
-        """Gives each epoch's mean loss."""
+        """Train the model, and return each epoch's mean loss."""
         settings, parameters = self.settings, [p for p in model.parameters() if p.requires_grad]
         if not (settings.epochs and parameters):
             return []
@@ -134,7 +134,7 @@ class Trainer:
 def verdicts(
     model: nn.Module, image: Array, patches: Patches, batch: int, *, explain: bool
 ) -> Verdicts:
-    """With `explain`, each patch also gets the mean of each explanation of class 1."""
+    """Classify the patches. With `explain`, each gets the mean of each explanation of class 1."""
     layers, outputs = watched_layers(model) if explain else {}, dict[str, Tensor]()
 
     def watch(name: str, _: nn.Module, __: object, output: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def maps_of(
     is_cold: bool,
     twin: Patches | None = None,
 ) -> dict[MapName, tuple[Array, Array]]:
-    """`twin` is, for GSP, the patches of the same image without its disc."""
+    """Build an image's maps. `twin` is, for GSP, the patches of the same image without its disc."""
     published = settings.published_maps
     stitch = Patches.stitch_as_published if published else Patches.stitch
 

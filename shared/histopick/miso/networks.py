@@ -100,7 +100,7 @@ class FrozenEncoder(nn.Module):
 
 
 def watched_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Those whose outputs give the attention map and Grad-CAM, where a model has them."""
+    """Find the layers whose outputs give the attention map and Grad-CAM, where a model has them."""
     if isinstance(model, VggAtt):
         return {"sam": model.scorers[1], "cam": model.stages[2]}
     convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]

@@ -23,7 +23,7 @@ class Patches:
 
     @classmethod
     def of(cls, image: Array, size: int) -> Self:
-        """All that are whole."""
+        """Cut an image into all the patches that are whole."""
         half = size // 2
         down, across = (side // half for side in image.shape)
         strips = (
@@ -50,12 +50,12 @@ class Patches:
         return image[top : top + self.size, left : left + self.size]
 
     def stitch(self, values: Array, elsewhere: float = 0) -> Array:
-        """Each cell's mean over the one or two patches that cover it."""
+        """Return each cell's mean over the one or two patches that cover it."""
         sums, counts = self._spread(values), self._spread(np.ones(len(self)))
         return np.where(counts > 0, sums / np.maximum(counts, 1), elsewhere)
 
     def stitch_as_published(self, values: Array, elsewhere: float = 0) -> Array:
-        """The mean of both grids, in which a dropped patch counts as `elsewhere`."""
+        """Return the mean of both grids, in which a dropped patch counts as `elsewhere`."""
         grids = np.zeros(self.shape)
         grids[:-1, :-1] += elsewhere
         grids[1:, 1:] += elsewhere

@@ -20,7 +20,9 @@ DIGITS = 9  # a map's cells lie on a grid, so many lengths are equal but for rou
 
 
 def scagnostic_distance(found: Array, truth: Array) -> float:
-    """The cosine distance between the measures of two maps' cells; NaN if either has no shape."""
+    """Return the cosine distance between the measures of two maps' cells; NaN if either has no
+    shape.
+    """
     if not found.any():
         return 1.0
     first, second = (scagnostics(np.argwhere(cells)) for cells in (found, truth))
@@ -31,7 +33,7 @@ def scagnostic_distance(found: Array, truth: Array) -> float:
 
 
 def scagnostics(cells: Array) -> dict[str, float] | None:
-    """Of (n, 2) points; None if they are too few, or lie on a line."""
+    """Measure (n, 2) points, or return None if they are too few, or lie on a line."""
     if len(cells) < 3 or not np.ptp(cells, axis=0).all():
         return None
     whole = Tree(*hexagonal_bins((cells - cells.min(axis=0)) / np.ptp(cells, axis=0)))
@@ -58,7 +60,7 @@ def scagnostics(cells: Array) -> dict[str, float] | None:
 
 
 def hexagonal_bins(points: Array) -> tuple[Array, Array]:
-    """The centroids and counts of the occupied hexagons, made coarser until they are few."""
+    """Return the centroids and counts of the occupied hexagons, made coarser until they are few."""
     bins = FIRST_BINS
     while True:
         # The hexagons' centres are two rectangular lattices, half a step apart.
@@ -94,7 +96,7 @@ class Tree:
         return np.bincount(self.edges.ravel(), minlength=len(self.points))
 
     def without_outliers(self) -> tuple["Tree", float]:
-        """Also gives the length of the edges that were peeled off."""
+        """Peel off the outliers, and return the tree with the length of the edges that went."""
         q25, q75 = np.quantile(self.lengths, [0.25, 0.75])
         tree, peeled = self, 0.0
         for _ in self.points:
@@ -107,7 +109,10 @@ class Tree:
         return tree, peeled
 
     def clumpy(self) -> float:
-        """An edge's clusters are what shorter edges join to each of its ends."""
+        """Measure clumpiness.
+
+        An edge's clusters are what shorter edges join to each of its ends.
+        """
         clusters, best = DisjointSet(range(len(self.points))), 0.0
         facts = [(count, 0.0) for count in self.counts.tolist()]  # cells and longest edge, by root
         ordered = sorted(zip(self.lengths.tolist(), self.edges.tolist(), strict=True))
@@ -132,7 +137,7 @@ class Tree:
 
 
 def alpha_shape(triangles: Array, alpha: float) -> tuple[float, float, float]:
-    """The area of all (n, 3, 2) triangles; and the area and perimeter of those within radius α."""
+    """Return the area of all (n, 3, 2) triangles, and the area and perimeter of those within α."""
     ends = np.roll(triangles, 1, axis=1)
     sides = ends - triangles
     areas = np.abs(np.linalg.det(sides[:, :2])) / 2

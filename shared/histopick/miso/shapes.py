@@ -18,7 +18,7 @@ WARPS = 8 + len(AFFINE_WARPS)
 
 
 def procedural_shape(sides: tuple[int, int], random: np.random.Generator) -> Array:
-    """A lobed body with its own limbs and pores, which covers about a third of the image."""
+    """Draw a lobed body with its own limbs and pores, which covers about a third of the image."""
     height, width = random.integers(sides[0] // ENLARGEMENT, sides[1] // ENLARGEMENT + 1, 2)
     y, x = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
     radius, angle = np.hypot(x, y), np.arctan2(y, x)
@@ -62,7 +62,7 @@ def warped(mask: Array, number: int) -> Array:
 
 
 def cells(shape: tuple[int, ...], patch: int, random: np.random.Generator) -> Array:
-    """Random discs that cover 40% of the image."""
+    """Draw random discs that cover 40% of the image."""
     least, most = (radius * patch / PUBLISHED_PATCH for radius in CELL_RADII)
     mean_area = math.pi * (least**2 + least * most + most**2) / 3
     count = round(-math.log(1 - CELL_COVER) * math.prod(shape) / mean_area)
@@ -74,7 +74,7 @@ def cells(shape: tuple[int, ...], patch: int, random: np.random.Generator) -> Ar
 
 
 def fractal(mask: Array) -> Array:
-    """The shape at a tenth of the size, ten times each way."""
+    """Repeat the shape at a tenth of the size, ten times each way."""
     height, width = mask.shape
     rows, columns = (np.flatnonzero(mask.any(axis=axis)) for axis in (1, 0))
     avoids_borders = min(rows[0], columns[0], height - 1 - rows[-1], width - 1 - columns[-1]) > 0
@@ -89,7 +89,7 @@ def fractal(mask: Array) -> Array:
 
 
 def disc(mask: Array, name: str, patch: int, random: np.random.Generator) -> tuple[int, int, int]:
-    """The x, y and radius of one whose centre is well inside the shape, in the image's middle."""
+    """Choose the x, y and radius of a disc well inside the shape, in the image's middle."""
     scale, (height, width) = patch / PUBLISHED_PATCH, mask.shape
     window = (max(1, round(DISC_WINDOW * scale)),) * 2
     top, left = height // 4, width // 4

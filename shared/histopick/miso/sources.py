@@ -59,7 +59,7 @@ def check_sources(settings: MisoSettings, sources: list[Source]) -> None:
 
 
 def split_by_subject(sources: list[Source], seed: int) -> Partition:
-    """An image with no subject is its own."""
+    """Split the images by subject. One with no subject is its own."""
     classes = sorted({source.label or "(none)" for source in sources})
     if len(classes) != 2 or "(none)" in classes:
         raise InputError(
@@ -93,7 +93,7 @@ def bitmap_mask(source: Source, settings: MisoSettings) -> Array:
 
 
 def tissue_pixels(source: Source, settings: MisoSettings) -> Array:
-    """A grey image is a mask already. In a colour one, what is darker than Otsu's threshold is."""
+    """Find the tissue: a grey image is a mask, and in a colour one it is below Otsu's threshold."""
     image = read_image(source.path)
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     if np.ptp(image[::8, ::8], axis=2).max() > GREY_TOLERANCE:

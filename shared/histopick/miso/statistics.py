@@ -50,7 +50,7 @@ def continuous_dice(found: Array, truth: Array) -> float:
 
 
 def s_measure(found: Array, truth: Array) -> float:
-    """The structure measure (Fan et al., 2017)."""
+    """Return the structure measure (Fan et al., 2017)."""
     if (share := truth.mean()) in (0, 1):
         return float(found.mean() if share else 1 - found.mean())
 

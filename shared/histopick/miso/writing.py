@@ -16,7 +16,7 @@ from histopick.miso.generator import Generator, Recipe
 def write_images(
     generator: Generator, folder: Path, workers: int, advance: Callable[[float], None]
 ) -> int:
-    """Each image, its salient object under `masks/`, and a manifest. Gives the images' number."""
+    """Write each image, its salient object under `masks/`, and a manifest. Return how many."""
     recipes = generator.recipes("train") + generator.recipes("test")
 
     def write(recipe: Recipe) -> tuple[object, ...]:

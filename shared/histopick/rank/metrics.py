@@ -12,7 +12,7 @@ from histopick.rank import spectra
 
 
 def rankme(z: Any) -> float:
-    """Effective rank of the singular values of (n, d) embeddings, which are not centred.
+    """Return the effective rank of the singular values of (n, d) embeddings, without centring.
 
     >>> round(histopick.rank.rankme(z=np.eye(3)), 6)
     3.0
@@ -21,7 +21,7 @@ def rankme(z: Any) -> float:
 
 
 def alpha_req(z: Any) -> float:
-    """Exponent of the power law that the covariance eigenvalues of (n, d) embeddings follow.
+    """Return the exponent of the power law of the covariance eigenvalues of (n, d) embeddings.
 
     NaN if fewer than two eigenvalues are left to fit.
 
@@ -36,7 +36,7 @@ def alpha_req(z: Any) -> float:
 
 
 def lidar(views: Any) -> float:
-    """Effective rank of the discriminant spectrum of n tiles with q embedded views each.
+    """Return the effective rank of the discriminant spectrum of n tiles with q views each.
 
     >>> views = np.random.default_rng(0).normal(size=(2000, 4, 3))  # (n, q, d)
     >>> round(histopick.rank.lidar(views))

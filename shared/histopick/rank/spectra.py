@@ -37,7 +37,7 @@ def covariance_eigenvalues(z: Array) -> Array:
 
 
 def discriminant_eigenvalues(views: Array) -> Array:
-    """Generalised eigenvalues of the covariance between tiles and that within their views."""
+    """Return the generalised eigenvalues of the covariance between tiles and that within them."""
     n, q, d = views.shape
     means = views.mean(axis=1, dtype=np.float64)
     within = _gram(

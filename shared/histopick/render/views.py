@@ -27,7 +27,9 @@ class Selection(selections.Selection):
         return cls(**dict(selection))
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """A row for each checkpoint, indexed by its epoch or step, and a column for each metric."""
+        """Return a row for each checkpoint, indexed by its epoch or step, and a column for each
+        metric.
+        """
         import pandas  # slow to import
 
         index = pandas.Index(self.table["epoch"], name=self.axis)
@@ -36,7 +38,10 @@ class Selection(selections.Selection):
         )
 
     def plot(self, output: str | os.PathLike[str] | None = None) -> "Plot":
-        """The scores of its run or runs, with error bands. `output` is a PDF, SVG or PNG file."""
+        """Plot the scores of its run or runs, with error bands.
+
+        `output` is a PDF, SVG or PNG file.
+        """
         from histopick.render.charts.plot import Plot  # the renderer is slow to import
 
         plot = Plot.of(self)
@@ -80,7 +85,7 @@ class Selection(selections.Selection):
         return [f"{headline(self, best)}{due}.", *grounds(self, best), *on_averages(self)]
 
     def _summary(self) -> list[list[str]]:
-        """A column for each choice and for the final checkpoint, and a row for each metric."""
+        """Return a column for each choice and the final checkpoint, and a row for each metric."""
         if self.runs:
             header, rows = standings(self)
             return [header, *rows]

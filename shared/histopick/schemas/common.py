@@ -68,7 +68,7 @@ class Request(BaseModel):
 
     @classmethod
     def checked(cls, values: Any, source: object = None) -> Self:
-        """From Python values, or from JSON as bytes."""
+        """Validate Python values, or JSON as bytes, and raise `InputError` on a mistake."""
         try:
             if isinstance(values, bytes):
                 return cls.model_validate_json(values)
@@ -79,7 +79,7 @@ class Request(BaseModel):
 
 
 def from_reply(model: type[M], document: Any) -> M:
-    """Requests recur within replies, where an unknown field only means a newer server."""
+    """Parse a reply, in which an unknown field, even of a request, only means a newer server."""
     return model.model_validate(document, extra="ignore")
 
 

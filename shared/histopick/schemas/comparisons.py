@@ -51,7 +51,7 @@ class Series(BaseModel):
         stderr: Sequence[Any] | None,
         picks: dict[str, int],
     ) -> Self:
-        """Without the gaps."""
+        """Make a series, without the gaps."""
         has_one = [value is not None for value in values]
         return cls(
             run=run,
@@ -74,7 +74,7 @@ class Comparison(BaseModel):
     problems: list[str] = Field([], description="Jobs of reference models that failed.")
 
     def best(self) -> dict[str, float]:
-        """Of each column, among the runs."""
+        """Return each column's best value among the runs."""
         scores = {
             c.name: [r.scores[c.name].value for r in self.runs if c.name in r.scores]
             for c in self.columns

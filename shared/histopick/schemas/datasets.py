@@ -74,7 +74,7 @@ class Index(Details):
 
     @classmethod
     def of(cls, manifest: "Manifest", read: Callable[[str], bytes]) -> "Index":
-        """`read` gives a blob by its digest."""
+        """Load a dataset's index. `read` gives a blob by its digest."""
         index = cls.checked(read(manifest.index), "The dataset's index")
         if not manifest.about.details:
             return index
@@ -160,7 +160,7 @@ class Manifest(Request):
         return self.model_copy(update={"index": put(index.to_bytes()), **counts}, deep=True)
 
     def contents(self) -> str:
-        """What `count` counts, and what it leaves out."""
+        """Say what `count` counts, and what it leaves out."""
         noun = {"tiles": "tile", "classes": "tile", "slides": "slide"}.get(self.kind, "image")
         text = counted(self.count, noun)
         if self.training:
@@ -171,7 +171,7 @@ class Manifest(Request):
         return f"{text} (a sample of {self.count + self.unpacked:,})" if self.unpacked else text
 
     def bags(self) -> list[list[Shard]]:
-        """The shards of each slide, for the kind `slides`."""
+        """Return the shards of each slide, for the kind `slides`."""
         ends = list(accumulate(slide.tiles for slide in self.slides))
         bags: list[list[Shard]] = [[] for _ in range(len(ends) + 1)]
         for shard, end in zip(self.shards, accumulate(s.count for s in self.shards), strict=True):
@@ -186,7 +186,7 @@ class Manifest(Request):
         return min(self.count, wanted or self.count)
 
     def shards_for(self, wanted: int | None) -> list[Shard]:
-        """The shards that hold the first `wanted` items, which are a random sample."""
+        """Return the shards that hold the first `wanted` items, which are a random sample."""
         if wanted is None or self.kind == "slides":
             return self.shards
         shards, remaining = [], self.sample_size(wanted)

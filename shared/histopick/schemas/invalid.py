@@ -12,7 +12,7 @@ from histopick._utils.text import listed, truncated_list
 def describe_invalid(
     problems: Iterable[Mapping[str, Any]], model: type[BaseModel] | None = None
 ) -> str:
-    """From pydantic's list of validation errors. With the model, it suggests fields too."""
+    """Describe pydantic's validation errors. With the model, it suggests fields too."""
     lines = []
     for problem in problems:
         field = ".".join(str(part) for part in problem["loc"] if part not in ("body", "[key]"))

@@ -23,7 +23,7 @@ class Location(Request):
 
     @classmethod
     def of(cls, path: Path, shards: Sequence[Path], *, is_embedded: bool) -> Self | None:
-        """None if its path is no text that could be stored."""
+        """Note where a file lies, or return None if its path is no text that could be stored."""
         if printable(text := str(path.absolute())) != text:
             return None
         host = None if is_embedded else socket.gethostname()
@@ -34,7 +34,7 @@ class Location(Request):
         return [Path(self.path), *(Path(self.path).parent / name for name in self.shards)]
 
     def condition(self) -> Condition:
-        """As this machine sees it."""
+        """Return the file's condition, as this machine sees it."""
         is_home = self.host in (None, socket.gethostname())
         try:
             try:
@@ -45,7 +45,7 @@ class Location(Request):
             return "out_of_sight"
 
     def staleness(self) -> str | None:
-        """Why the file must not be named as that of its checkpoint, if so."""
+        """Say why the file must not be named as that of its checkpoint, if so."""
         return {
             "gone": f"{self.path} has been deleted or moved since it was read.",
             "changed": f"{self.path} has changed since it was read, so it may hold other weights.",

@@ -34,7 +34,7 @@ class ReadOptions(Request):
     key: FileName | None = Field(None, description="Where the encoder lies in a file.")
 
     def reading_options(self) -> "ReadOptions":
-        """These fields alone, of a subclass."""
+        """Return these fields alone, of a subclass."""
         return ReadOptions(model=self.model, key=self.key)
 
 

@@ -41,7 +41,10 @@ class TableOptions(Request):
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """From the arguments of a function that has one for each field. A name may stand alone."""
+        """Pick these options from a function's arguments.
+
+        A name may stand alone, for a list of one.
+        """
         given = {name: arguments[name] for name in TableOptions.model_fields if name != "axis"}
         lists = {k: [v] if isinstance(v, str) else () if v is None else v for k, v in given.items()}
         return cls.checked({"axis": arguments["axis"], **lists})
@@ -187,7 +190,7 @@ class Selection(BaseModel):
     averages: list[Average] = Field([], description="Those of its checkpoints that were scored.")
 
     def choices(self) -> dict[AliasName, Recommendation | Pick]:
-        """The recommendation and the picks, as far as there are any."""
+        """Return the recommendation and the picks, as far as there are any."""
         every: list[tuple[AliasName, Recommendation | Pick | None]]
         every = [("recommended", self.recommended), *self.picks.items()]
         return {name: choice for name, choice in every if choice}
@@ -216,6 +219,6 @@ class Selection(BaseModel):
         return [name for name in ("stain_stability", "patch_locality") if name in self.table]
 
     def held_out(self) -> list[str]:
-        """The scores of the held-out tasks."""
+        """Return the scores of the held-out tasks."""
         ignored = (name for name, role in self.metrics().items() if role == "ignored")
         return [n for n in ignored if n.startswith(HELD_OUT) and "stderr" not in n.lower()]

@@ -85,21 +85,21 @@ class Suite(ReadOptions):
         return self
 
     def settings(self) -> Settings:
-        """Without the methods' tables, so that it reads whichever of them are installed."""
+        """Return the settings without the methods' tables, whichever methods are installed."""
         values = overlaid(PROFILES[self.profile], self.config)
         if self.detected and isinstance(stated := values.get("encoder", {}), dict):
             values["encoder"] = self.detected | {k: v for k, v in stated.items() if v is not None}
         return Settings.checked({k: v for k, v in values.items() if k in Settings.model_fields})
 
     def with_defaults(self, **settings: Any) -> Self:
-        """With those settings wherever its config states none."""
+        """Fill in those settings wherever its config states none."""
         stated = {key: value for key, value in self.config.items() if value is not None}
         return self.model_copy(update={"config": overlaid(settings, stated)})
 
     def with_pinned_defaults(
         self, pool: Pool, repeats: int | None = None, *, mixed_precision: bool = True
     ) -> tuple[Self, Precision]:
-        """With what a run decides once, and keeps even when our defaults change."""
+        """Fill in what a run decides once, and keeps even when our defaults change."""
         precision = self.settings().precision or DEFAULT_PRECISION[pool]
         decoder = {"mixed_precision": mixed_precision and precision != "float32"}
         return self.with_defaults(repeats=repeats or DEFAULT_REPEATS, nuclei=decoder), precision
@@ -109,16 +109,16 @@ class Suite(ReadOptions):
         return other is not None and self == other.model_copy(update={"detected": self.detected})
 
     def of_average(self, weights: list[str | None]) -> str:
-        """A digest of all that an average of a run's checkpoints depends on."""
+        """Return a digest of all that an average of a run's checkpoints depends on."""
         encoder = self.settings().encoder.model_dump(mode="json", exclude_none=True)
         return digest_of([weights, self.branch, self.model, self.key, encoder])
 
     def tasks(self) -> dict[str, Benchmark]:
-        """The benchmarks and the held-out tasks, by the names of their evaluations."""
+        """Return the benchmarks and the held-out tasks, by the names of their evaluations."""
         return self.benchmarks | {HELD_OUT + name: task for name, task in self.held_out.items()}
 
     def renamed(self, names: Mapping[str, str]) -> Self:
-        """With some datasets under other names."""
+        """Return a copy with some datasets under other names."""
         suite = self.model_copy(deep=True)
         suite.tiles = suite.tiles and names.get(suite.tiles, suite.tiles)
         for benchmark in suite.tasks().values():
@@ -154,7 +154,9 @@ class EvaluationSpec(BaseModel):
         return digest_of(self.model_dump(mode="json", exclude_none=True))
 
     def measurement(self) -> dict[str, Any]:
-        """Without what describes the model, so that it says whether two runs' scores compare."""
+        """Leave out what describes the model, so that the rest says whether two runs' scores
+        compare.
+        """
         return {key: value for key, value in self if key not in OF_THE_MODEL and value is not None}
 
 
@@ -173,7 +175,7 @@ class Scoring(Request):
         return self
 
     def metric_names(self, evaluation: str, votes: bool) -> dict[str, str]:
-        """The name in a run's table of each score."""
+        """Return the name in a run's table of each score."""
         extras = {score: f"extra_{evaluation}_{score}" for score in self.extras}
         prefix = "" if votes or evaluation.startswith(HELD_OUT) else "extra_"
         main = evaluation if self.role == "rank" else f"{prefix}{evaluation}_{self.score}"

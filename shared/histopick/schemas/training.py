@@ -113,7 +113,7 @@ class TrainSettings(ModelSettings):
         return self
 
     def recipe(self) -> dict[str, Any]:
-        """The settings that the weights depend on."""
+        """Return the settings that the weights depend on."""
         free = {"save_every", "micro_batch", "loaders", "stop_on_advice"}
         unused = set(ModelSettings.model_fields) if self.init else {"init"}
         # A checkpoint's digest covers its recipe, so a newer setting is left out until it is used.

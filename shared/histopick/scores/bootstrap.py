@@ -11,7 +11,7 @@ FEW_GROUPS = 10
 
 
 def resamples(items: Array, groups: Sequence[str] | None, seed: int) -> Iterator[Array]:
-    """How often each resample takes each of `items`, which are positions in `groups`."""
+    """Yield how often each resample takes each of `items`, which are positions in `groups`."""
     random = np.random.default_rng(seed)
     _, unit = np.unique(items if groups is None else np.array(groups)[items], return_inverse=True)
     _, item = np.unique(items, return_inverse=True)

@@ -12,7 +12,7 @@ CALIBRATION_BINS = 15
 
 
 def youden_threshold(labels: Array, positive: Array) -> float:
-    """The threshold on `positive` with the largest sensitivity + specificity − 1."""
+    """Return the threshold on `positive` with the largest sensitivity + specificity − 1."""
     if len(set(labels)) < 2:
         return 0.5
     false_rate, true_rate, thresholds = metrics.roc_curve(labels, positive, drop_intermediate=False)
@@ -30,7 +30,7 @@ def decide(probabilities: Array, threshold: float | None) -> Array:
 
 
 def weighted_f1(values: PerItem) -> Weighted:
-    """Each class's F1, weighted by its size."""
+    """Return each class's F1, weighted by its size."""
 
     def f1(counts: Array) -> float:
         true, called, both = _class_totals(values, counts)
@@ -48,7 +48,7 @@ def balanced_accuracy(values: PerItem) -> Weighted:
 
 
 def mean_auc(values: PerItem) -> Weighted:
-    """One class against the rest, averaged over the classes that are present."""
+    """Return the AUC of one class against the rest, averaged over the classes that are present."""
     labels, probabilities = values["labels"], values["probabilities"]
     classes = [
         (labels == c, np.unique(probabilities[:, c], return_inverse=True)[1])
@@ -67,7 +67,7 @@ def mean_auc(values: PerItem) -> Weighted:
 
 
 def calibration_error(values: PerItem) -> Weighted:
-    """The gap between confidence and accuracy, averaged over bins of confidence."""
+    """Return the gap between confidence and accuracy, averaged over bins of confidence."""
     confidence = values["probabilities"].max(axis=1)
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     gaps = (values["probabilities"].argmax(axis=1) == values["labels"]) - confidence
@@ -75,7 +75,7 @@ def calibration_error(values: PerItem) -> Weighted:
 
 
 def _class_totals(values: PerItem, counts: Array) -> list[Array]:
-    """For each class: its items, the items that were given it, and those that are both."""
+    """Count each class's items, the items that were given it, and those that are both."""
     labels, decided = values["labels"], values["decided"]
     classes = max(labels.max(), decided.max()) + 1
     cases = [(labels, counts), (decided, counts), (labels, counts * (labels == decided))]

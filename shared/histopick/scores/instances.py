@@ -11,7 +11,7 @@ from histopick.errors import InputError
 
 
 def aji(true: Any, predicted: Any) -> float:
-    """The aggregated Jaccard index of integer label maps, in which 0 is background.
+    """Return the aggregated Jaccard index of integer label maps, in which 0 is background.
 
     It is 0 if one map is empty, and NaN if both are.
 
@@ -22,7 +22,7 @@ def aji(true: Any, predicted: Any) -> float:
 
 
 def panoptic_quality(true: Any, predicted: Any) -> float:
-    """The panoptic quality of integer label maps, in which 0 is background.
+    """Return the panoptic quality of integer label maps, in which 0 is background.
 
     It is 0 if one map is empty, and NaN if both are.
 
@@ -85,7 +85,7 @@ class Overlaps:
 
 
 def _areas(labels: Array, lengths: Array) -> tuple[Array, Array]:
-    """Each nucleus's area, and each run's nucleus (-1 for background)."""
+    """Return each nucleus's area, and each run's nucleus (-1 for background)."""
     inside = labels != 0
     nucleus = np.full(len(labels), -1)
     nucleus[inside] = np.unique(labels[inside], return_inverse=True)[1]

@@ -12,7 +12,7 @@ BLOCK_VALUES, CHUNK = 2**23, 64
 
 
 def nearest(features: Any, k: int, groups: Any = None) -> Array:
-    """For each row of `features`, the `k` other rows that are nearest by cosine, in any order.
+    """Find the `k` other rows that are nearest by cosine to each row of `features`, in any order.
 
     With `groups`, those of its own group do not count. Where too few are left, the rest are -1.
 
@@ -39,7 +39,8 @@ def nearest(features: Any, k: int, groups: Any = None) -> Array:
 def robustness_index(
     features: Any, labels: Any, sites: Any, groups: Any = None, k: int = 11
 ) -> float:
-    """How much more a tile's neighbours share its class than its site: 0 is site, and 1 is class.
+    """Measure whether a tile's neighbours share its site, which gives 0, or its class, which gives
+    1.
 
         >>> features = [[1, 0], [1, 0.1], [0, 1], [0.1, 1]]
         >>> histopick.scores.robustness_index(features, [0, 0, 1, 1], ["a", "b", "a", "b"], k=1)
@@ -72,7 +73,7 @@ def robustness_index(
 
 
 def _centred_directions(features: Any) -> Array:
-    """Centring keeps the distances, and lets float32 tell nearly collapsed features apart."""
+    """Centre the features, which keeps distances, and lets float32 tell nearly equal ones apart."""
     points = as_array(features)
     if not (points.ndim == 2 and points.size and points.dtype.kind in "biuf"):
         raise InputError("The features must be numbers, in a row for each tile.")
@@ -84,7 +85,7 @@ def _centred_directions(features: Any) -> Array:
 
 
 def _largest(values: Array, k: int) -> Array:
-    """The k largest of a row lie in the k chunks with the largest maxima, which is far quicker."""
+    """Find each row's k largest, quickly: they lie in the k chunks with the largest maxima."""
     by_chunk = values.reshape(len(values), CHUNK, -1)
     chunks = by_chunk.shape[2]
     best = by_chunk.max(axis=1).argpartition(-min(k, chunks), axis=1)[:, -k:]

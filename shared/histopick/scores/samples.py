@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[+-][\d.]+(e[+-]?\d+)?", re.I)
 
 
 def samples_csv(samples: bytes, index: Index, classes: list[str] | None) -> str:
-    """A row for each test item of each repeat."""
+    """Write a row for each test item of each repeat."""
     with np.load(io.BytesIO(samples)) as file:
         arrays = dict(file)
     items = arrays.pop("items", None)

@@ -35,7 +35,8 @@ def score(
     pooled: bool = False,
     sites: Sequence[str] | None = None,
 ) -> Outcome:
-    """Each metric's mean over the repeats or, if `pooled`, its value on all their predictions.
+    """Return each metric's mean over the repeats or, if `pooled`, its value on all their
+    predictions.
 
     The first metric is the one that votes. It is also given for each repeat, and for each
     resample of the test items; an item that several repeats test is drawn once for them all.
@@ -82,7 +83,7 @@ def score(
 
 
 def mean_of(key: str) -> Metric:
-    """The metric that is the mean of a value that each item has by itself.
+    """Return the metric that is the mean of a value that each item has by itself.
 
     >>> metric = histopick.plugins.mean_of(key="error")
     >>> metric({"error": np.array([1.0, 3.0])})(np.ones(2))  # each item counts once
@@ -92,6 +93,6 @@ def mean_of(key: str) -> Metric:
 
 
 def weighted_mean(values: Array, counts: Array) -> float:
-    """Of the values that are not NaN."""
+    """Average the values that are not NaN."""
     total = counts[~np.isnan(values)].sum()
     return float(np.nansum(values * counts) / total) if total else math.nan

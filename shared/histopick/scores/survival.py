@@ -12,7 +12,7 @@ BLOCK_PAIRS = 2**22
 
 
 def concordance(time: Any, event: Any, risk: Any) -> float:
-    """The share of comparable pairs in which the patient with the higher risk had the event first.
+    """Return the share of comparable pairs in which the higher risk had the event first.
 
         >>> histopick.scores.concordance(time=[2, 5, 9], event=[1, 1, 0], risk=[0.9, 0.1, 0.4])
         0.6666666666666666

@@ -48,7 +48,10 @@ def advise(posterior: Posterior | None) -> Advice:
 
 
 def _chance_of_a_recent_best(posterior: Posterior, leeway: int) -> float:
-    """With a `leeway` of 1 a near tie counts, and with -1 only a clear lead."""
+    """Estimate the chance that the best checkpoint is a recent one.
+
+    With a `leeway` of 1 a near tie counts, and with -1 only a clear lead.
+    """
     epochs, draws = posterior.epochs, posterior.draws
     noise = [posterior.curves[column].noise for column in posterior.benchmarks] / posterior.units
     margin = leeway * (LEAST_FALL * math.sqrt(posterior.votes.variance(noise**2)) + 1e-9)

@@ -21,7 +21,7 @@ def windows(epochs: list[int], recommended: int, count: int) -> dict[Place, list
 def judged(
     source: str, epochs: list[int], run: MetricTable, recommended: int, own: MetricTable
 ) -> Average | None:
-    """None if its `own` scores are not like the run's."""
+    """Compare an average with the recommended checkpoint, if its `own` scores are comparable."""
     if (
         gain := rank({"run": run, "average": own}, from_first=True).differences.get("average")
     ) is None:

@@ -29,7 +29,7 @@ def suggest(
     lower: ColumnNames = (),
     axis: Axis | None = None,
 ) -> list[int]:
-    """The epochs to measure next, given NaN for the scores that are lacking; none once it is spent.
+    """Return the epochs to measure next, or none once the budget is spent. Missing scores are NaN.
 
     `budget` is how many checkpoints may be measured in all. `table`, `classification`,
     `segmentation`, `other`, `rank`, `ignore`, `lower` and `axis` are as for `select`.
@@ -50,7 +50,7 @@ def suggest(
 def next_round(
     table: MetricTable, budget: int, available: Collection[int], tried: Collection[int] = ()
 ) -> list[int]:
-    """First a spread over the run; then, one at a time, the epoch whose mean score may be best."""
+    """Choose first a spread over the run; then, one at a time, the epoch that may be best."""
     epochs = np.array(table.epochs)
     scores = np.array([column.sign * column.values for column in _benchmarks(table)])
     present = np.isfinite(scores)
@@ -77,7 +77,7 @@ def next_round(
 
 
 def _upper_bound(epochs: Array, means: Array) -> Array:
-    """Of a Gaussian process through the means that are not NaN."""
+    """Return the upper bound of a Gaussian process through the means that are not NaN."""
     known, time = np.isfinite(means), ((epochs - epochs[0]) / np.ptp(epochs)) ** WARP
     # In units of the noise's variance. The constant stands for an unknown level.
     prior = SIGNAL_TO_NOISE * (100 + np.exp(-(((time[:, None] - time[known]) / LENGTH) ** 2) / 2))
@@ -89,5 +89,5 @@ def _upper_bound(epochs: Array, means: Array) -> Array:
 
 
 def _benchmarks(table: MetricTable) -> list[Column]:
-    """Empty ones too."""
+    """List the benchmarks, empty ones too."""
     return [column for column in table.columns.values() if column.role in BENCHMARK_ROLES]

@@ -30,7 +30,7 @@ def of_columns(table: MetricTable) -> Iterator[str]:
 
 
 def of_collapse(table: MetricTable, epoch: int) -> str | None:
-    """Each rank metric, as last measured by that epoch, against its best before."""
+    """Compare each rank metric, as last measured by that epoch, against its best before."""
     signs, end = [], table.epochs.index(epoch) + 1
     for column in table.voting("rank"):
         values = column.values[:end][column.known[:end]]

@@ -102,7 +102,7 @@ def compare(tables: Mapping[str, MetricTable], *, with_curves: bool = False) -> 
 
 
 def _is_a_score(column: Column) -> bool:
-    """Also one that histopick computed, and that has no vote at the run's magnification."""
+    """Tell whether it is a score, even a computed one with no vote at the run's magnification."""
     is_reported = (column.votes and column.role in BENCHMARK_ROLES) or names.is_held_out(
         column.name
     )

@@ -60,7 +60,7 @@ def confidence_in(
 
 
 def fragility(inputs: PickInputs, place: int, *, smooth: bool) -> Iterator[str]:
-    """Warnings about the columns that a pick hangs on."""
+    """Yield warnings about the columns that a pick hangs on."""
     values, epochs = inputs.values(smooth=smooth), inputs.epochs
     moves = [
         f"to {inputs.curves.table.axis} {epochs[other]} without {column.name}"
@@ -81,7 +81,7 @@ def fragility(inputs: PickInputs, place: int, *, smooth: bool) -> Iterator[str]:
 
 
 def _draws(curves: Curves, column: Column, random: np.random.Generator) -> tuple[Array, Array]:
-    """What the column might truly be, and what might be measured: each (repeats, all rows)."""
+    """Draw what the column might truly be, and what might be measured: each (repeats, all rows)."""
     truths = curves[column].draws(curves.epochs, AT_ONCE, random)
     return truths, truths + curves[column].noise * random.standard_normal(truths.shape)
 
@@ -95,7 +95,7 @@ def _voted_on(
 
 
 def _gain(inputs: PickInputs, column: Column, row: int) -> tuple[float, float]:
-    """The 95% interval of a row's measured gain over the final row."""
+    """Return the 95% interval of a row's measured gain over the final row."""
     curve, final = inputs.curves[column], inputs.final
     points = np.cumsum(column.known)[[row, final]] - 1
     variance = curve.known.of_difference(*points) + 2 * curve.scatter**2

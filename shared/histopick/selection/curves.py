@@ -28,7 +28,7 @@ class Curve:
 
     @property
     def noise(self) -> float:
-        """The standard deviation of one measurement, as against the others."""
+        """Return the standard deviation of one measurement, as against the others."""
         return float(np.hypot(self.known.typical, self.scatter))
 
     def mean_at(self, epochs: Array) -> Array:
@@ -38,7 +38,7 @@ class Curve:
         return np.column_stack([np.interp(epochs, self.knots, part) for part in self.spread.T])
 
     def draws(self, epochs: Array, count: int, random: np.random.Generator) -> Array:
-        """(count, epochs) curves that could be the true one."""
+        """Draw (count, epochs) curves that could be the true one."""
         drawn = self.mean + random.normal(size=(count, self.spread.shape[1])) @ self.spread.T
         return np.array([np.interp(epochs, self.knots, each) for each in drawn])
 
@@ -114,13 +114,16 @@ def fit_curve(
 
 
 def root_of(covariance: Array) -> Array:
-    """A matrix that, times its transpose, is the covariance."""
+    """Return a matrix that, times its transpose, is the covariance."""
     variances, axes = np.linalg.eigh(covariance)
     return np.asarray(axes * np.sqrt(variances.clip(min=0)))
 
 
 def _block_starts(count: int, jumps: Array) -> Array:
-    """The points at either end, and on either side of a jump, stand alone."""
+    """Find where the blocks start.
+
+    The points at either end, and on either side of a jump, stand alone.
+    """
     even = np.linspace(0, count, min(count, MOST_BLOCKS), endpoint=False).round().astype(int)
     starts = np.unique(np.concatenate([even, [1, count - 1], jumps - 1, jumps, jumps + 1]))
     return np.asarray(starts[starts < count])

@@ -32,7 +32,7 @@ class Score:
 
     @property
     def place(self) -> int:
-        """Among the checkpoints that have it."""
+        """Return the chosen checkpoint's place among those that have this score."""
         return int(self.column.known[: self.candidate.row].sum())
 
     @property
@@ -41,7 +41,7 @@ class Score:
 
     @property
     def smoothed(self) -> float:
-        """Its neighbours take the luck out of having been chosen."""
+        """Return the score on its curve, where its neighbours take the luck out of being chosen."""
         return float(self.curve.mean_at(np.array([self.candidate.recommended.epoch]))[0])
 
     @property
@@ -51,7 +51,7 @@ class Score:
 
     @property
     def resampled(self) -> Array:
-        """Its deviations on the resampled test sets, which every run of its protocol shares."""
+        """Return its deviations on the resampled test sets, which its protocol's runs all share."""
         if self.column.resampled is None:
             return np.zeros(0)
         row = [self.candidate.row]
@@ -107,7 +107,7 @@ class Differences:
             self.covariance[own] = np.maximum(self.covariance[own], spread)
 
     def from_candidate(self, base: int, level: float) -> Array:
-        """(candidates, 3): each one's difference from that one, and the ends of its interval."""
+        """Return each candidate's difference from `base`, and its interval, as (candidates, 3)."""
         shared, apart = self.covariance[base], self.means - self.means[base]
         reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(
             (self.covariance.diagonal() - 2 * shared + shared[base]).clip(min=0)
@@ -124,7 +124,10 @@ def _covariance(scores: Sequence[Score], smoothed: bool) -> Array:
 
 
 def _between_replicates(candidates: list[RunCandidate], run_set: RunSet) -> Array:
-    """Of the mean score. One spread serves all, since a run's own few seeds may agree by chance."""
+    """Estimate the mean score's noise between replicates.
+
+    One spread serves all, since a run's own few seeds may agree by chance.
+    """
     residuals = []
     for candidate in candidates:
         columns = [candidate.columns[name] for name in run_set.benchmarks]

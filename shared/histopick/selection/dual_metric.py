@@ -20,7 +20,7 @@ class Vote:
         return int(rows[first_best(self.merit[rows])])
 
     def ranking(self) -> list[int]:
-        """The candidate rows, the winner first."""
+        """Return the candidate rows, the winner first."""
         remaining = np.unique(self.nominees).tolist()
         ranked = []
         while remaining:
@@ -36,7 +36,7 @@ def vote(benchmarks: Array, ranks: Array) -> Vote:
 
 
 def closeness_to_one(alpha: Array) -> Array:
-    """Step 1. Rounded, so that 0.9 and 1.1 are equally close."""
+    """Do step 1. It rounds, so that 0.9 and 1.1 are equally close."""
     return np.asarray(-np.abs(alpha - 1).round(12))
 
 
@@ -49,5 +49,5 @@ def min_max(columns: Array) -> Array:
 
 
 def first_best(values: Array) -> Array:
-    """The earliest row that holds the maximum."""
+    """Return the earliest row that holds the maximum."""
     return np.asarray((values >= values.max(axis=0) - TIE).argmax(axis=0))

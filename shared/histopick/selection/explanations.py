@@ -17,7 +17,7 @@ DIAGNOSTICS = {
 
 
 def conflict(posterior: Posterior) -> str | None:
-    """Only if each is surely worse at the other's peak."""
+    """Describe two benchmarks that conflict, if each is surely worse at the other's peak."""
     names = [column.name for column in posterior.benchmarks]
     sides = rivals({column.name: column.role for column in posterior.benchmarks})
     if not all(sides):
@@ -39,7 +39,7 @@ def conflict(posterior: Posterior) -> str | None:
 
 
 def diagnoses(posterior: Posterior, place: int) -> Iterator[str]:
-    """For the benchmarks that have surely got worse since that candidate."""
+    """Explain the benchmarks that have surely got worse since that candidate."""
     table, (gains, doubts) = posterior.curves.table, posterior.gains()
     fallen = [
         c

@@ -90,7 +90,7 @@ class _Fits:
     log_likelihood: Array  # (scales, amplitudes)
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
-        """The weighted first and second moments of the noise, given the values."""
+        """Return the weighted first and second moments of the noise, given the values."""
         of_noise = self.scales[:, None, None] ** 2
         shares = of_noise / self.variances  # of each contrast, how much is noise
         expected = (shares * self.along).reshape(weights.size, -1)
@@ -121,13 +121,13 @@ def _fits(
 
 
 def _contrasts(piece: Array) -> Array:
-    """An orthonormal basis of what a change of each piece's level leaves alone."""
+    """Return an orthonormal basis of what a change of each piece's level leaves alone."""
     members = piece[:, None] == np.unique(piece)
     return np.asarray(np.linalg.qr(members.astype(float), mode="complete").Q[:, members.shape[1] :])
 
 
 def _shapes(time: Array, piece: Array) -> Iterator[Array]:
-    """Covariances of curves: a rough one (Matérn 3/2) and a smooth one, under each warp."""
+    """Yield covariances of curves: a rough one (Matérn 3/2) and a smooth one, under each warp."""
     together = piece[:, None] == piece
     end = END_HEIGHT * np.exp((time - (together * time).max(axis=1)) / END_LENGTH)
     centring = np.eye(len(time)) - 1 / len(time)

@@ -34,7 +34,7 @@ class KnownNoise:
 
     @property
     def typical(self) -> float:
-        """The standard deviation of one point, less what moves all points alike."""
+        """Return the standard deviation of one point, less what moves all points alike."""
         return float(np.sqrt(self.paired.mean()))
 
     def of_difference(self, first: int, second: int) -> float:

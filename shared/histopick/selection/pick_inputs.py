@@ -40,17 +40,17 @@ class PickInputs:
 
     @property
     def final(self) -> int:
-        """The table's last row with every benchmark score."""
+        """Return the table's last row with every benchmark score."""
         return int(complete_rows(self.benchmarks)[-1])
 
     def values(self, *, smooth: bool = False) -> Array:
-        """(rows, columns)"""
+        """Return the values as (rows, columns)."""
         if smooth and self.has_curves:
             return np.column_stack([self.curves[c].mean_at(self.epochs) for c in self.columns])
         return np.column_stack([column.values[self.rows] for column in self.columns])
 
     def vote(self, values: Array, without: int | None = None) -> dual_metric.Vote:
-        """On an array like that of `values`, perhaps without one of its benchmarks."""
+        """Hold the vote on an array like that of `values`, perhaps without one benchmark."""
         oriented = values * [column.sign for column in self.columns]
         near_one = [column.direction == "near_one" for column in self.columns]
         oriented[:, near_one] = dual_metric.closeness_to_one(values[:, near_one])
@@ -59,7 +59,7 @@ class PickInputs:
 
 
 def inputs_of_picks(curves: Curves) -> Iterator[PickInputs]:
-    """One for each pick that the table has the columns for. Its rows may be none."""
+    """Yield the inputs of each pick that the table has the columns for. Its rows may be none."""
     ranks = curves.table.voting("rank")
     for name, roles in ROLES_BY_PICK.items():
         if ranks and (benchmarks := curves.table.voting(*roles)):

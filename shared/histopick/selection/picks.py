@@ -12,7 +12,7 @@ from histopick.tables.table import MetricTable
 
 
 def pick_of(inputs: PickInputs, *, smooth: bool) -> Pick:
-    """Its scores and gains are the measured ones, even if smoothed ones chose it."""
+    """Make a pick. Its scores and gains are the measured ones, even if smoothed ones chose it."""
     table, benchmarks, ranks = inputs.curves.table, inputs.benchmarks, inputs.ranks
     vote = inputs.vote(inputs.values(smooth=smooth))
     ranking = vote.ranking()
@@ -39,7 +39,7 @@ def pick_of(inputs: PickInputs, *, smooth: bool) -> Pick:
 
 
 def shortcomings(table: MetricTable, every: list[PickInputs], *, smooth: bool) -> Iterator[str]:
-    """Why a pick is lacking, or less than was asked for."""
+    """Say why a pick is lacking, or less than was asked for."""
     if table.benchmarks() and not every:
         need = (
             "a classification or segmentation benchmark"

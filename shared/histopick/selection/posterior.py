@@ -26,7 +26,7 @@ class Posterior:
 
     @cached_property
     def candidates(self) -> Array:
-        """The rows that are looked at. The last is the final checkpoint."""
+        """Return the rows that are looked at. The last is the final checkpoint."""
         places = np.linspace(0, len(self.rows) - 1, min(len(self.rows), MOST_CANDIDATES))
         return np.asarray(self.rows[places.round().astype(int)])
 
@@ -44,18 +44,18 @@ class Posterior:
 
     @cached_property
     def fitted(self) -> Array:
-        """(candidates,): the mean score on the fitted curves."""
+        """Return each candidate's mean score on the fitted curves."""
         return self.votes.mean(self.means)
 
     @cached_property
     def measured(self) -> Array:
-        """(rows,): the mean score as it was measured."""
+        """Return each row's mean score as it was measured."""
         scores = np.array([column.sign * column.values[self.rows] for column in self.benchmarks])
         return self.votes.mean(scores / self.units[:, None])
 
     @cached_property
     def means(self) -> Array:
-        """(benchmarks, candidates)"""
+        """Return the posterior means, as (benchmarks, candidates)."""
         means = [c.sign * self.curves[c].mean_at(self.epochs) for c in self.benchmarks]
         return np.asarray(np.array(means) / self.units[:, None])
 
@@ -65,7 +65,9 @@ class Posterior:
         return [self.curves[column].spread_at(self.epochs) / unit for column, unit in pairs]
 
     def gains(self, over: int = -1) -> tuple[Array, Array]:
-        """The means and standard deviations of the gains over a candidate, shaped like `means`."""
+        """Return the means and standard deviations of the gains over a candidate, shaped like
+        `means`.
+        """
         doubts = [np.linalg.norm(spread - spread[over], axis=1) for spread in self._spreads]
         return self.means - self.means[:, [over]], np.array(doubts)
 
@@ -76,7 +78,7 @@ class Posterior:
 
     @cached_property
     def draws(self) -> Array:
-        """(draws, candidates): mean scores that could be the true ones."""
+        """Draw mean scores that could be the true ones, as (draws, candidates)."""
         covariances = np.array([spread @ spread.T for spread in self._spreads])
         root = root_of(self.votes.variance(covariances))
         return np.asarray(
@@ -85,7 +87,7 @@ class Posterior:
 
     @cached_property
     def spikes(self) -> list[int]:
-        """The epochs whose scores were set aside as noise, and would otherwise be the best."""
+        """Return the epochs whose scores were set aside as noise, and would else be the best."""
         epochs = self.curves.epochs[self.rows]
         is_ahead = self.measured > self.fitted.max()
         set_aside = [epoch for column in self.benchmarks for epoch in self.curves[column].spikes]
@@ -134,7 +136,7 @@ class Posterior:
 
 
 def posterior_of(curves: Curves) -> Posterior | None:
-    """With as many benchmarks as still leave checkpoints to compare, late ones among them."""
+    """Combine as many benchmarks as still leave checkpoints to compare, late ones among them."""
     benchmarks = _without_partial_copies(curves.table.benchmarks())
     if not benchmarks:
         return None
@@ -149,6 +151,6 @@ def posterior_of(curves: Curves) -> Posterior | None:
 
 
 def _without_partial_copies(benchmarks: list[Column]) -> list[Column]:
-    """A copy has no say, so its gaps must not leave checkpoints out."""
+    """Drop copies with gaps. A copy has no say, so its gaps must not leave checkpoints out."""
     copies = copies_in(benchmarks)
     return [c for c in benchmarks if c.known.sum() == copies.get(c, c).known.sum()]

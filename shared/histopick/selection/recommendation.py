@@ -69,7 +69,7 @@ def _ties(posterior: Posterior, place: int) -> list[int]:
 
 
 def _penalty(posterior: Posterior) -> Array:
-    """For each candidate, from the benchmarks that still improve by the end."""
+    """Return each candidate's penalty, from the benchmarks that still improve by the end."""
     gains, doubts = posterior.gains()
     losses = np.maximum(0, -(gains + doubts))
     # A benchmark that was climbing shortly before, and is not seen to fall since, may climb on.
@@ -79,7 +79,7 @@ def _penalty(posterior: Posterior) -> Array:
 
 
 def _changes(posterior: Posterior, place: int) -> str:
-    """What each benchmark has done since a candidate."""
+    """Say what each benchmark has done since a candidate."""
     gains, doubts = (each[:, place] for each in posterior.gains())
     names = np.array([column.name for column in posterior.benchmarks])
     is_sure = np.abs(gains) > doubts

@@ -40,12 +40,12 @@ class RunCandidate:
 
     @cached_property
     def voters(self) -> list[str]:
-        """The keys of the benchmarks that chose its checkpoint."""
+        """Return the keys of the benchmarks that chose its checkpoint."""
         return [key(column.name) for column in self.posterior.benchmarks]
 
     @cached_property
     def replicates(self) -> list[str]:
-        """The seeds or folds that its scores are the means of."""
+        """Return the seeds or folds that its scores are the means of."""
         return sorted({label for c in self.posterior.benchmarks for label in c.replicates})
 
 
@@ -66,7 +66,7 @@ class RunSet:
 
     @cached_property
     def benchmarks(self) -> list[str]:
-        """The keys of those that every run has, measured alike."""
+        """Return the keys of the benchmarks that every run has, measured alike."""
         shared = [name for name in self._obstacles if not self._obstacles[name]]
         if not shared:
             raise InputError(
@@ -77,7 +77,7 @@ class RunSet:
 
     @cached_property
     def votes(self) -> Votes:
-        """One weighting serves all runs. It is judged from their scores, laid end to end."""
+        """Weight the benchmarks once for all runs, from their scores laid end to end."""
         pooled = []
         for name in self.benchmarks:
             columns = [candidate.columns[name] for candidate in self.candidates]

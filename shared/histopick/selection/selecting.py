@@ -20,7 +20,10 @@ from histopick.tables.table import MetricTable
 
 
 def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = True) -> Selection:
-    """All that the table allows, which may be nothing. `assess` adds the picks' confidence."""
+    """Select all that the table allows, which may be nothing.
+
+    `assess` adds the picks' confidence.
+    """
     curves = Curves(table)
     every, posterior = list(inputs_of_picks(curves)), posterior_of(curves)
     nonempty = [inputs for inputs in every if len(inputs.rows)]
@@ -56,7 +59,7 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
 
 
 def standard_errors(curves: Curves) -> Columns:
-    """Of each benchmark's measured scores, and of a held-out task's where it was resampled."""
+    """Return the errors of each benchmark, and of a held-out task where it was resampled."""
     errors: Columns = {}
     for name, column in curves.table.columns.items():
         votes = column.votes and column.role != "rank"
@@ -74,7 +77,7 @@ def standard_errors(curves: Curves) -> Columns:
 
 
 def required(selection: Selection) -> Selection:
-    """The selection if it recommends a checkpoint; otherwise an error that says what is lacking."""
+    """Return the selection if it recommends a checkpoint, or raise with what is lacking."""
     if selection.recommended:
         return selection
     if not selection.table["epoch"]:

@@ -26,7 +26,7 @@ class Verdict:
         return self.ranked[0]
 
     def applied_to(self, selection: Selection) -> Selection:
-        """`selection` is the best run's own."""
+        """Add the verdict to `selection`, which is the best run's own."""
         assert selection.recommended
         standings, rival = self._standings(), self.ranked[1]
         low, high = (-end for end in reversed(standings[1].difference_interval))
@@ -55,7 +55,7 @@ class Verdict:
         )
 
     def _level(self) -> float:
-        """Of the intervals, such that alike runs give a winner in at most 5% of sweeps.
+        """Return the intervals' level, such that alike runs give a winner in at most 5% of sweeps.
 
         Of two contenders either may lead by luck, which takes 95%. Among more, the runner-up is
         itself the best of several, and 90% is enough.
@@ -118,7 +118,7 @@ class Verdict:
 
 
 def _tied(standings: list[Standing]) -> list[str]:
-    """Those that the best is not surely ahead of."""
+    """List the runs that the best is not surely ahead of."""
     return [str(standing.run) for standing in standings if standing.difference_interval[1] >= 0]
 
 
@@ -131,7 +131,7 @@ def _trades_in_words(names: list[str], gains: Array, rival: str) -> str:
 def choose(
     tables: Mapping[str, MetricTable], selection_of: Callable[[str], Selection]
 ) -> Selection:
-    """`selection_of` gives one run's own."""
+    """Choose among the runs. `selection_of` gives one run's own selection."""
     if len(tables) == 1:
         return selection_of(next(iter(tables)))
     run_set = RunSet.of(tables)

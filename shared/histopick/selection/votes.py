@@ -55,7 +55,7 @@ class Votes:
 
     @property
     def unit(self) -> float:
-        """What turns a mean in common units back into the scores' own, if they share one."""
+        """Return what turns a mean in common units back into the scores' own, if they share one."""
         counted = self.units[self.weights > 0]
         return 1.0 if np.ptp(counted) else float(counted[0])
 

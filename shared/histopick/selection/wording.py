@@ -28,7 +28,7 @@ def duration(seconds: float) -> str:
 
 
 def ranges(chosen: Collection[int], among: Iterable[object], most: int = 4) -> str:
-    """Such as `5 to 20, 35`, for epochs that are neighbours in a run."""
+    """Write epochs that are neighbours in a run as ranges, such as `5 to 20, 35`."""
     groups = [
         list(group) for is_chosen, group in groupby(among, {*chosen}.__contains__) if is_chosen
     ]
@@ -38,7 +38,7 @@ def ranges(chosen: Collection[int], among: Iterable[object], most: int = 4) -> s
 
 
 def markdown(text: object) -> str:
-    """On one line, and with nothing that Markdown or HTML would act on."""
+    """Put text on one line, with nothing that Markdown or HTML would act on."""
     return re.sub(r"([\\`*\[\]<>|&~$#]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(str(text).split()))
 
 
@@ -48,12 +48,12 @@ def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -
 
 
 def latex(text: object) -> str:
-    """On one line, and with nothing that LaTeX would act on."""
+    """Put text on one line, with nothing that LaTeX would act on."""
     return " ".join(str(text).split()).translate(_LATEX)
 
 
 def latex_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """It needs no package."""
+    """Write a LaTeX table that needs no package."""
     top, *body = (
         " & ".join(re.sub(r"(?<![\w-])-(?=\d+\.\d)", "$-$", latex(cell)) for cell in line) + r" \\"
         for line in (header, *rows)
@@ -123,7 +123,7 @@ def on_stopped(stopped: Sequence[StoppedJob], axis: str) -> str:
 
 
 def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
-    """How much a recommendation gains, how surely, why, and what ties with it."""
+    """Say how much a recommendation gains, how surely, why, and what ties with it."""
     if selection.runs and recommended is selection.recommended:
         within, *rest = grounds(selection, selection.runs[0])
         return [among_runs(selection, recommended), f"Within that run: {within}", *rest]
@@ -164,7 +164,9 @@ def grounds(selection: Selection, recommended: Recommendation) -> list[str]:
 
 
 def standings(selection: Selection) -> tuple[list[str], list[list[str]]]:
-    """The header, and a row for each of several runs with its recommendation's measured scores."""
+    """Return the header, and a row for each of several runs with its recommendation's measured
+    scores.
+    """
     names = [name for name in selection.runs[0].table if selection.columns.get(name) != "rank"][1:]
     axes = " or ".join(sorted({standing.axis for standing in selection.runs}))
     rows: list[list[str]] = []

@@ -65,7 +65,7 @@ class SlideSet:
         return any(slide.regions for slide in self.slides.values())
 
     def grouped_by(self, pattern: str) -> "SlideSet | None":
-        """With patients from the slides' paths, or None if the pattern matches none of them."""
+        """Take patients from the slides' paths, or return None if the pattern matches none."""
         root = self.source if self.source.is_dir() else self.source.parent
         items = [slide.item for slide in self.slides.values()]
         groups = keeping_patients_whole(
@@ -83,7 +83,7 @@ class SlideSet:
 
 
 def read_slide_set(source: Path, method: str | None) -> SlideSet | None:
-    """None for what is a dataset of images."""
+    """Read labelled slides, or return None for what is a dataset of images."""
     if not source.is_dir():
         is_table = source.exists() and source.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".json")
         return _from_table(source, method) if is_table and not _holds_images(source) else None
@@ -150,7 +150,10 @@ def _from_table(table: Path, method: str | None) -> SlideSet | None:
 
 
 def _columns_of(records: Records, slide: str) -> Columns:
-    """A slide is no group here, and the one column that is left over is the label."""
+    """Find the columns' roles.
+
+    A slide is no group here, and the one column left over is the label.
+    """
     others = [c for c in records.columns if names.key(c) not in SLIDE_KEYS + PATH_KEYS]
     given: dict[ColumnRole, str | None] = {"image": slide, "group": patient_column(others)}
     if (columns := Columns.among(records.columns, given))["label"]:

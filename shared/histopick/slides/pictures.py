@@ -14,7 +14,7 @@ COLOURS = [(0, 114, 178), (230, 159, 0), (0, 158, 115), (204, 121, 167), (213, 9
 
 
 def thumbnail(overview: Array, scale: int, mask: Array, places: list[Place]) -> bytes:
-    """The slide with its glass greyed. A frame's colour shows a tile's class, or its µm/px."""
+    """Draw the slide with its glass greyed. A frame's colour shows a tile's class, or its µm/px."""
     picture = np.where(mask[..., None], overview, overview // 4 * 3)
     for number, (label, mpp) in enumerate(sorted({(place.label, place.mpp) for place in places})):
         colour = COLOURS[number % len(COLOURS)]
@@ -26,7 +26,7 @@ def thumbnail(overview: Array, scale: int, mask: Array, places: list[Place]) -> 
 
 
 def heat_map(file: Path, scale: int, places: list[Place], weights: Array, caption: str) -> bytes:
-    """A thumbnail with each tile coloured by its weight, from dark purple to yellow."""
+    """Draw a thumbnail with each tile coloured by its weight, from dark purple to yellow."""
     picture = read_image(file)
     levels = np.full(picture.shape[:2], -1.0)
     for row in weights.argsort():  # where tiles of two sizes overlap, the heavier shows

@@ -26,7 +26,7 @@ _ASAP_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": None, "Exclusion": None, "No
 
 
 def read_regions(path: Path) -> tuple[Regions, int]:
-    """The regions that have a class, and how many have none."""
+    """Return the regions that have a class, and how many have none."""
     if is_xml := path.suffix.lower() == ".xml":
         with annotations(path) as root:
             found = _from_asap(root) if root.tag == ASAP else _from_aperio(root)
@@ -42,7 +42,7 @@ def read_regions(path: Path) -> tuple[Regions, int]:
 
 
 def on_the_slide(regions: Regions, slide: Slide, notes: list[str]) -> Regions:
-    """With their points counted from the slide's own corner."""
+    """Shift the regions, so that their points count from the slide's own corner."""
     left, top, width, height = slide.bounds
     if not (regions.from_bounds and (left or top)):
         return regions
@@ -74,7 +74,7 @@ def on_the_slide(regions: Regions, slide: Slide, notes: list[str]) -> Regions:
 def majority_labels(
     regions: Regions, shape: tuple[int, ...], scale: int, corners: Array, side: int
 ) -> list[str]:
-    """For each tile, the class that covers most of it, or none unless regions cover half of it."""
+    """Give each tile the class that covers most of it, or none unless regions cover half of it."""
     # QuPath marks with a star the classes that are to be ignored.
     labels = sorted({r.label for r in regions.regions if not (r.negative or r.label.endswith("*"))})
     numbers = {label: number for number, label in enumerate(labels, start=1)}
@@ -128,7 +128,7 @@ def _from_asap(root: Element) -> list[dict[str, Any]]:
 
 
 def _with_holes(layer: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A negative region is a hole in every class of its layer."""
+    """Make each negative region a hole in every class of its layer."""
     positives = [region for region in layer if not region["negative"]]
     labels = dict.fromkeys(region["label"] for region in positives)
     return positives + [r | {"label": label} for r in layer if r["negative"] for label in labels]

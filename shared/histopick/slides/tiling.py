@@ -41,7 +41,7 @@ def survey(
     regions: Regions | None = None,
     chosen: Coordinates | None = None,
 ) -> Survey:
-    """Tiles that were `chosen` already take the place of a grid over the tissue."""
+    """Find a slide's tiles. Any that were `chosen` already replace a grid over the tissue."""
     scanned, notes = _scanned_at(slide, settings, chosen)
     overview, scale = slide.overview()
     left, top, width, height = (value / scale for value in slide.bounds)
@@ -79,7 +79,7 @@ def tile_slide(
     regions: Regions | None = None,
     chosen: Coordinates | None = None,
 ) -> TilingResult:
-    """`put` stores a blob and gives its digest."""
+    """Cut a slide into shards. `put` stores a blob and gives its digest."""
     plan = survey(slide, settings, regions, chosen)
     places = plan.places
 
@@ -108,7 +108,7 @@ def tile_slide(
 def _scanned_at(
     slide: Slide, settings: TileSettings, chosen: Coordinates | None
 ) -> tuple[float, list[str]]:
-    """Its µm/px, and notes for the user."""
+    """Return the slide's µm/px, and notes for the user."""
     nominal = chosen and chosen.magnification and MPP_AT_1X / chosen.magnification
     try:
         stated = slide.stated_mpp()
@@ -124,7 +124,7 @@ def _scanned_at(
 def _sides(
     slide: Slide, scanned: float, settings: TileSettings, notes: list[str]
 ) -> dict[float, int]:
-    """A tile's side at each µm/px that the slide can give."""
+    """Return a tile's side at each µm/px that the slide can give."""
     sides = {}
     for mpp in sorted(set(settings.mpp)):
         if scanned / (needed := settings.read_mpp or mpp) < MOST_ENLARGEMENT:

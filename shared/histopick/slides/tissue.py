@@ -16,7 +16,10 @@ LEAST_CONTRAST = 5  # of a membrane, in grey levels
 
 
 def tissue_mask(picture: Array, micrometres: float) -> Array:
-    """Otsu's threshold on the saturation, and fat. `micrometres` is the side of a pixel."""
+    """Find tissue by Otsu's threshold on the saturation, and fat.
+
+    `micrometres` is a pixel's side.
+    """
     hue, saturation, brightness = cv2.split(cv2.cvtColor(picture, cv2.COLOR_RGB2HSV))
     is_stain = (brightness > DARKEST) & ((hue < PEN_HUES[0]) | (hue > PEN_HUES[1]))
     saturation = cv2.medianBlur(saturation * is_stain, 5)
@@ -26,7 +29,7 @@ def tissue_mask(picture: Array, micrometres: float) -> Array:
 
 
 def _fat(picture: Array, is_stain: Array, stained: Array, micrometres: float) -> Array:
-    """As pale as glass, but crossed by thin, stained membranes, and over a wide area."""
+    """Find fat: as pale as glass, but crossed by thin, stained membranes, and over a wide area."""
     pixel = max(micrometres, FAT_PIXEL)
     size = [max(1, round(length * micrometres / pixel)) for length in stained.shape[::-1]]
 
@@ -48,7 +51,7 @@ def _fat(picture: Array, is_stain: Array, stained: Array, micrometres: float) ->
 
 
 def shares(mask: Array, scale: int, corners: Array, side: int) -> Array:
-    """How much of each tile is in the mask, whose pixels have the side `scale`."""
+    """Return how much of each tile is in the mask, whose pixels have the side `scale`."""
     sums = cv2.integral(mask.astype(np.uint8))
     left, top = (corners // scale).T
     right, bottom = np.minimum(-((corners + side) // -scale), mask.shape[::-1]).T
@@ -57,7 +60,7 @@ def shares(mask: Array, scale: int, corners: Array, side: int) -> Array:
 
 
 def tissue_corners(mask: Array, scale: int, bounds: tuple[int, ...], side: int) -> Array:
-    """(n, 2) x and y of the tiles, on a grid without overlap, that are mostly tissue."""
+    """Return the (n, 2) x and y of the tiles, on a grid without overlap, that are mostly tissue."""
     x, y = np.meshgrid(*(bounds[n] + np.arange(bounds[n + 2] // side) * side for n in (0, 1)))
     corners = np.column_stack([x.ravel(), y.ravel()])
     return corners[shares(mask, scale, corners, side) >= LEAST_SHARE]

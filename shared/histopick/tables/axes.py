@@ -30,7 +30,7 @@ def has_fractions(moments: Iterable[Moment]) -> bool:
 
 
 def shares_epochs(moments: Iterable[Moment]) -> bool:
-    """Whether a benchmark is next scored at a later step of the same epoch."""
+    """Tell whether a benchmark is next scored at a later step of the same epoch."""
     latest: dict[str, Moment] = {}
     for moment in moments:
         for name in moment.benchmarks if math.isfinite(moment.epoch) else ():
@@ -41,7 +41,7 @@ def shares_epochs(moments: Iterable[Moment]) -> bool:
 
 
 def steps_restart(moments: Iterable[Moment]) -> bool:
-    """Whether steps are counted within each epoch, so that they cannot order the rows."""
+    """Tell whether steps are counted within each epoch, so that they cannot order the rows."""
     steps_of = defaultdict(list)
     for epoch, step, benchmarks in moments:
         if benchmarks and math.isfinite(epoch + step):
@@ -51,7 +51,7 @@ def steps_restart(moments: Iterable[Moment]) -> bool:
 
 
 def numbered_by_file(records: Records, column: str, axis: Axis | None) -> tuple[Records, str]:
-    """With an epoch or a step for each file, and a sentence on where those came from."""
+    """Give each file an epoch or a step, and say in a sentence where those came from."""
     named = (row[column] for _, row in records.rows if column in row and len(row) > 1)
     files = [file for file in dict.fromkeys(named) if names.key(file) not in FOOTERS]
     if not files:

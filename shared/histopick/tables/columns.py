@@ -41,13 +41,13 @@ def make_columns(values: Mapping[str, Array], stated: Stated) -> dict[str, Colum
 
 
 def standard_errors(columns: Collection[str]) -> dict[str, str]:
-    """The `NAME_stderr` of each column that has one."""
+    """Return the `NAME_stderr` of each column that has one."""
     by_score = {score: name for name in columns if (score := names.score_of_stderr(name))}
     return {name: by_score[names.key(name)] for name in columns if names.key(name) in by_score}
 
 
 def with_options(stated: Stated, options: TableOptions, columns: Collection[str]) -> Stated:
-    """With what the column flags ask for, under the columns' own spellings."""
+    """Add what the column flags ask for, under the columns' own spellings."""
     asked: dict[Role, list[str]] = {
         "classification": options.classification,
         "segmentation": options.segmentation,
@@ -71,7 +71,9 @@ def with_options(stated: Stated, options: TableOptions, columns: Collection[str]
 
 
 def assign_roles(columns: Iterable[str], stated: Mapping[str, Role]) -> dict[str, Role]:
-    """Stated roles stand. The rest come from the names, with one score per benchmark.
+    """Give each column a role.
+
+    Stated roles stand. The rest come from the names, with one score per benchmark.
 
     To ignore the score that would vote is to ignore its benchmark: no other takes its place.
     """

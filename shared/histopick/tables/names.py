@@ -66,7 +66,7 @@ class Meaning:
 
 
 def words(name: str) -> list[str]:
-    """The words of a name, in any letter case and with any separator."""
+    """Return the words of a name, in any letter case and with any separator."""
     name = unicodedata.normalize("NFKC", name)
     name = re.sub(
         r"(?<=[a-z])(?=Acc|AU|F1|AJI|PQ|Dice|Loss|Rank|Kappa|MSE|MAE)|(?<=[a-z1])(?=Score)",
@@ -82,7 +82,7 @@ def words(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)  # every recorded epoch brings the same names
 def key(name: str) -> str:
-    """One spelling for `Image Name`, `image_name` and `IMAGE-NAME`."""
+    """Return one spelling for `Image Name`, `image_name` and `IMAGE-NAME`."""
     return "_".join(words(name))
 
 
@@ -107,7 +107,7 @@ def meaning(name: str) -> Meaning:
 
 
 def dataset_of(name: str) -> str:
-    """A guess, which is `crc` for `crc/val/f1`, `crc_f1_fold0` and `crc_f1_tumour`."""
+    """Guess the dataset, which is `crc` for `crc/val/f1`, `crc_f1_fold0` and `crc_f1_tumour`."""
     before = takewhile(lambda word: word not in _SCORE_WORDS, words(name))
     return "_".join(w for w in before if w not in _QUALIFIERS and not _SPLIT.fullmatch(w))
 
@@ -124,7 +124,7 @@ def scored_data_of(name: str) -> str:
 
 
 def is_of_benchmark(name: str, benchmark: str) -> bool:
-    """As `val/crc/f1` is of `crc`, and `pannuke_20x_aji` of `pannuke`."""
+    """Tell whether it is of a benchmark, as `val/crc/f1` is of `crc`, or `crc_20x_f1` is."""
     wanted = words(benchmark)
     own = [word for word in words(meaning(name).benchmark or name) if not _SPLIT.fullmatch(word)]
     return bool(wanted) and wanted in (own[: len(wanted)], words(name)[: len(wanted)])
@@ -141,7 +141,7 @@ def direction(name: str, role: Role) -> Direction:
 
 
 def rivals(roles: Mapping[str, Role]) -> tuple[list[str], list[str]]:
-    """The columns that vote as accuracy, and those that vote as robustness."""
+    """Return the columns that vote as accuracy, and those that vote as robustness."""
     accuracy = [name for name, role in roles.items() if role == "classification"]
     return accuracy, [
         n for n, role in roles.items() if role == "other" and meaning(n).measure == "ri"
@@ -157,12 +157,12 @@ def is_held_out(name: str) -> bool:
 
 
 def is_a_share(name: str) -> bool:
-    """Whether its score cannot pass 1, unless it is in percent."""
+    """Tell whether its score cannot pass 1, unless it is in percent."""
     return meaning(name).measure in SCORES.keys() - {"error"} and "loss" not in words(name)
 
 
 def score_of_stderr(name: str) -> str | None:
-    """The key of the column whose standard error this is."""
+    """Return the key of the column whose standard error this is."""
     parts = words(name)
     return "_".join(word for word in parts if word != "stderr") if "stderr" in parts else None
 

@@ -22,7 +22,7 @@ _PATTERNS: dict[DecimalMark, re.Pattern[str]] = {".": _pattern(".", ","), ",": _
 
 
 def decimal_mark(cells: Iterable[str]) -> DecimalMark | None:
-    """The mark that the cells use, or None if they do not show it or disagree."""
+    """Return the mark that the cells use, or None if they do not show it or disagree."""
     shown: set[DecimalMark] = set()
     for cell in cells:
         if len(marks := _readings(_normalised(cell))) == 1:
@@ -31,7 +31,7 @@ def decimal_mark(cells: Iterable[str]) -> DecimalMark | None:
 
 
 def parse_number(cell: str, mark: DecimalMark | None) -> float:
-    """The cell's value, NaN if it says that there is none. Raises ValueError with the cause."""
+    """Return the cell's value, or NaN if it says there is none. Raise ValueError with the cause."""
     text = _normalised(cell)
     if text in _MISSING or _SPREADSHEET_ERROR.fullmatch(text):
         return math.nan

@@ -18,7 +18,9 @@ LEAP = (60, 160)  # the ratios of neighbours that look like a change of unit
 def unit_of(
     scores: Array, name: str, places: list[str], *, is_a_share: bool
 ) -> tuple[int, str | None]:
-    """What to divide by, and a warning. `places` names the rows, which are in the run's order.
+    """Return what to divide by, and a warning.
+
+    `places` names the rows, which are in the run's order.
 
     A score that is not known to be a share is left as it is, unless it plainly changes its unit.
     """
@@ -60,12 +62,15 @@ def unit_of(
 
 
 def _is_level_as_fractions(start: Array) -> bool:
-    """A curve that climbs from below 1% multiplies from one score to the next."""
+    """Tell fractions from a curve that climbs from below 1%, which multiplies at each score."""
     return len(start) > 1 and start[-1] > 0.3 and start[-2] > 0.6 * start[-1]
 
 
 def in_fractions(table: MetricTable) -> MetricTable:
-    """To set it beside others. What a training loop reported, or had no vote, is as written."""
+    """Convert a table to fractions, to set it beside others.
+
+    What a training loop reported, or had no vote, is as written.
+    """
     columns, warnings = dict(table.columns), [*table.warnings]
     for name, column in table.columns.items():
         values = np.abs(column.values[column.known])

@@ -37,7 +37,8 @@ _HEADER = Header(
 def read_tables(
     source: Any, options: TableOptions, run_axis: Axis | None = None
 ) -> dict[str, MetricTable]:
-    """A table for each run in a path, a mapping of columns, a DataFrame or a tracker's records.
+    """Read a table for each run in a path, a mapping of columns, a DataFrame or a tracker's
+    records.
 
     A lone run may have no name. `run_axis` is that of the run that the table is to join, and is
     kept where the table allows.
@@ -46,7 +47,10 @@ def read_tables(
     index = records.find(*INDEX_KEYS)
 
     def mean_of(part: Records, kinds: tuple[str, ...], is_named: bool) -> MetricTable:
-        """Folds are averaged within each seed, since they are no new models."""
+        """Average the replicates.
+
+        Folds go first, within each seed, since they are no new models.
+        """
         if not kinds:  # a named run may have one score, at no stated time
             return _table(_at_epoch_0(part) if is_named and not index else part, options, run_axis)
         parts = runs.by_column(part, kinds[:1], index).items()
@@ -63,7 +67,7 @@ def read_tables(
 
 
 def read_table(source: Any, options: TableOptions, run_axis: Axis | None = None) -> MetricTable:
-    """The same, where only one run will do."""
+    """Do as `read_tables`, where only one run will do."""
     table, *others = (
         tables := read_tables(records := _records(source), options, run_axis)
     ).values()
@@ -211,7 +215,7 @@ class _Reader:
         )
 
     def _checkpoints(self, logged: set[int], values: dict[str, dict[int, float]]) -> set[int]:
-        """A trainer's log has far more steps than checkpoints."""
+        """Keep the steps that are checkpoints, of which a trainer's log has far more."""
         scored = {step for name in self.voting for step in values[name]}
         if self.records.is_a_log and scored:
             return scored
@@ -223,7 +227,7 @@ class _Reader:
         return scored
 
     def _rows(self) -> Iterator[tuple[int, int, float, dict[str, str]]]:
-        """Each row with its line, its epoch and its step (NaN if it has none)."""
+        """Yield each row with its line, its epoch and its step (NaN if it has none)."""
         placed = [(line, self._epoch(line, row), row) for line, row in self.records.rows]
         # Lightning leaves the epoch out of some rows; another row of the same step has it.
         epoch_at = {row[self.step]: e for _, e, row in placed if e is not None and self.step in row}
@@ -253,7 +257,7 @@ class _Reader:
         return int(epoch)
 
     def _whole(self, row: dict[str, str], column: str) -> float:
-        """An epoch or a step. A comma in it marks thousands, unless the table says not."""
+        """Parse an epoch or a step. A comma in it marks thousands, unless the table says not."""
         return self._number_or_nan(row.get(column, ""), self.marks[column] or ".")
 
     def _values(self, line: int, row: dict[str, str]) -> Iterator[tuple[str, float]]:

@@ -51,7 +51,7 @@ class Records:
         return f"{self.source}, {self.unit} {line}"
 
     def find(self, *keys: str) -> str | None:
-        """The column that goes by the first of these keys to be present."""
+        """Return the column that goes by the first of these keys to be present."""
         by_key = {names.key(column): column for column in reversed(self.columns)}
         return next((by_key[key] for key in keys if key in by_key), None)
 
@@ -146,7 +146,7 @@ def _from_spreadsheet(path: Path, header: Header) -> Records:
 
 @contextmanager
 def parquet_file(path: Path) -> Iterator[Any]:
-    """It reads a page at a time."""
+    """Open a Parquet file, to be read a page at a time."""
     import pyarrow.parquet  # slow to import
 
     try:
@@ -233,7 +233,7 @@ def _from_json(source: str, text: str, lines: list[str]) -> Records:
 
 
 def _keyed_rows(document: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rows of `{epoch: {metric: value}}`, or of pandas's `{column: {row: value}}`."""
+    """Make rows of `{epoch: {metric: value}}`, or of pandas's `{column: {row: value}}`."""
     if all(key.isdecimal() for key in document):
         return [{"epoch": key, **row} for key, row in document.items()]
     labels = dict.fromkeys(label for column in document.values() for label in column)
@@ -269,7 +269,7 @@ def _from_objects(source: str, objects: Iterable[tuple[int, dict[str, Any]]], un
 
 
 def cells_of(row: dict[str, Any]) -> dict[str, str]:
-    """As text, with nested names joined by slashes."""
+    """Return a row's cells as text, with nested names joined by slashes."""
     return dict(_flattened(row))
 
 

@@ -18,7 +18,7 @@ SHORT = 0.75  # of the longest. A seed that ends before is left out, or it would
 
 
 def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> MetricTable:
-    """Of each `seed` or `fold`. A mean of only some would jump, so what one lacks is a gap."""
+    """Average seeds or folds. A mean of only some would jump, so what one lacks is a gap."""
     if len(tables) == 1:
         return next(iter(tables.values()))
     labels, warnings = _usable(tables, kind)
@@ -81,7 +81,7 @@ def averaged(tables: Mapping[str, MetricTable], kind: str, source: str) -> Metri
 
 
 def _usable(tables: Mapping[str, MetricTable], kind: str) -> tuple[list[str], list[str]]:
-    """Their labels, and warnings of the others."""
+    """Return the labels of the usable replicates, and warnings of the others."""
     labels = sorted(label for label in tables if label.casefold() not in FOOTERS) or sorted(tables)
     ends = {label: max(tables[label].epochs, default=0) for label in labels}
     longest = max(labels, key=ends.__getitem__)

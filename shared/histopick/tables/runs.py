@@ -17,7 +17,7 @@ REPLICATE_KEYS = ("seed", "fold")
 
 
 def by_column(records: Records, keys: Iterable[str], index: str | None) -> dict[str, Records]:
-    """A part for each run or seed that those columns name, or else the whole under no name."""
+    """Return a part for each run or seed that those columns name, or the whole under no name."""
     columns = [*filter(None, map(records.find, keys))]
     # Unlike `mean` or `max`, that is no name for a run, and a sum would beat them all.
     if records.rows and any(names.key(records.rows[-1][1].get(c, "")) == "total" for c in columns):
@@ -44,7 +44,7 @@ def by_column(records: Records, keys: Iterable[str], index: str | None) -> dict[
 
 
 def by_setting(records: Records, index_keys: tuple[str, ...]) -> dict[str, Records]:
-    """By the columns, such as `lr`, that tell apart rows which would else pass for a restart."""
+    """Split by columns, such as `lr`, that tell apart rows that would else pass for a restart."""
     placing = [
         c for c in records.columns if names.key(c) in (*index_keys, *REPLICATE_KEYS, *SHAPE_KEYS)
     ]
@@ -82,7 +82,7 @@ def by_setting(records: Records, index_keys: tuple[str, ...]) -> dict[str, Recor
 
 
 def by_wandb_column(records: Records, options: TableOptions) -> dict[str, Records]:
-    """Weights & Biases exports `RUN - METRIC`, mostly with `__MIN` and `__MAX` twins."""
+    """Split Weights & Biases' `RUN - METRIC` columns, mostly with `__MIN` and `__MAX` twins."""
     present = {column.lower() for column in records.columns}
     columns = [c for c in records.columns if not c.lower().endswith(("__min", "__max"))]
     twinned = [c for c in columns if " - " in c and f"{c.lower()}__min" in present]
@@ -104,7 +104,7 @@ def by_wandb_column(records: Records, options: TableOptions) -> dict[str, Record
 
 
 def _bare_runs(records: Records, options: TableOptions) -> dict[str, None]:
-    """Without the twins, `A - f1` and `B - f1` may be runs or benchmarks. It says which it took."""
+    """Decide, and say, whether `A - f1` and `B - f1` without those twins are runs or benchmarks."""
     flagged = {*map(names.key, options.classification + options.segmentation + options.other)}
     is_wandbs = not {"Step", "trainer/global_step"}.isdisjoint(records.columns)
     owners, is_stated = defaultdict(list), True
@@ -149,7 +149,7 @@ def _part(records: Records, rows: list[tuple[int, dict[str, str]]], columns: lis
 
 
 def _run_side_by_side(parts: list[Records], index: str | None) -> bool:
-    """Or else the column only names each checkpoint, or each stretch of a resumed run."""
+    """Tell runs from a column that only names each checkpoint, or each stretch of a resumed run."""
     if index is None:
         return len(parts) > 1
     cells = [{row[index] for _, row in part.rows if index in row} for part in parts]

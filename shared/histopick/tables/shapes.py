@@ -11,7 +11,7 @@ SHAPE_KEYS = _METRIC + _VALUE + _SPLIT + _TASK
 
 
 def widened(records: Records, index_keys: tuple[str, ...]) -> Records:
-    """A long table as a sparse wide one. A row's split and benchmark go into its metrics' names."""
+    """Make a long table sparse and wide. A row's split and benchmark go into its metrics' names."""
     metric = records.find(*_METRIC)
     value = records.find(*_VALUE)
     if metric is None or value is None:

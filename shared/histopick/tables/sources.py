@@ -26,7 +26,7 @@ def named_sources(given: Any) -> dict[str, Any]:
 
 
 def _is_a_source(value: object) -> bool:
-    """Or else a column. A mapping of single values is one too, as pandas's `to_dict` has it."""
+    """Tell a source from a column, which may map to single values, as in pandas's `to_dict`."""
     if isinstance(value, Mapping):
         return all(
             hasattr(column, "__len__") and not isinstance(column, str) for column in value.values()
@@ -35,7 +35,7 @@ def _is_a_source(value: object) -> bool:
 
 
 def _short_names(paths: list[Path]) -> list[str]:
-    """Without the folders and the file name that all of them share."""
+    """Name the paths without the folders and the file name that all of them share."""
     parts = [[*path.parent.parts, path.name if path.is_dir() else path.stem] for path in paths]
     for end in (0, -1):
         while parts and all(len(own) > 1 and own[end] == parts[0][end] for own in parts):

@@ -35,7 +35,10 @@ class Column:
 
     @property
     def votes(self) -> bool:
-        """With no value at all it cannot, or it would exclude every checkpoint."""
+        """Tell whether it votes.
+
+        With no value at all it cannot, or it would exclude every checkpoint.
+        """
         return self.role != "ignored" and bool(self.known.any())
 
     @property
@@ -44,7 +47,7 @@ class Column:
 
     @property
     def sign(self) -> int:
-        """What turns a rise into a gain."""
+        """Return what turns a rise into a gain."""
         return -1 if self.direction == "lower" else 1
 
 
@@ -96,5 +99,5 @@ class MetricTable:
 
 
 def complete_rows(columns: list[Column]) -> Array:
-    """Those that have a value in each."""
+    """Find the rows that have a value in each column."""
     return np.flatnonzero(np.all([column.known for column in columns], axis=0))

@@ -45,7 +45,7 @@ def as_text(cell: str) -> str:
 
 
 def _looks_like_no_metric(name: str) -> bool:
-    """A stated role shows that it is one."""
+    """Tell whether a name would be read as no metric, so that its role has to be stated."""
     is_reserved = names.key(name) in (*INDEX_KEYS, *RUN_KEYS, *REPLICATE_KEYS, *SHAPE_KEYS)
     is_decorated = " - " in name or name.lower().endswith(("__min", "__max", "]"))
     return is_reserved or is_decorated or not any(map(str.isalpha, name))

@@ -20,7 +20,7 @@ def is_an_address(source: object) -> bool:
 
 
 def address_of(source: object) -> str | None:
-    """Of a tracker, or of a plain path to TensorBoard's event files."""
+    """Return the address of a tracker, or of a plain path to TensorBoard's event files."""
     if is_an_address(source):
         return str(source)
     if not isinstance(source, str | os.PathLike):
@@ -33,7 +33,7 @@ def address_of(source: object) -> str | None:
 def trackers_at(
     addresses: list[str], home: Path, among_others: str | None = None
 ) -> dict[str, Tracker]:
-    """`among_others` is a run's name, if several are logged there."""
+    """Open the trackers. `among_others` is a run's name, if several are logged there."""
     if among_others and (single := [a for a in addresses if not a.startswith("tensorboard:")]):
         raise InputError(
             f"{single[0]} is one run, and these are several. Evaluate each with its own."
@@ -43,7 +43,10 @@ def trackers_at(
 
 
 def _tracker_at(address: str, home: Path | None = None) -> Tracker:
-    """It does not connect yet. `home` is for one that cannot tell what it has been sent."""
+    """Make a tracker, not yet connected.
+
+    `home` is for one that cannot tell what it has been sent.
+    """
     kind, _, place = str(address).partition(":")
     if not (is_an_address(address) and place.strip()):
         raise InputError(
@@ -79,7 +82,7 @@ def read_history(address: str) -> Records:
 
 
 def _plain(row: Row) -> Row:
-    """Without our prefix, which would hide that `extra_` and `held_out_` scores have no vote."""
+    """Drop our prefix, which would hide that `extra_` and `held_out_` scores have no vote."""
     plain = {_RENAMED.get(name, name.removeprefix(PREFIX)): value for name, value in row.items()}
     # A trainer's own count of steps goes before the tracker's count of calls.
     for name in ("global_step", "trainer/global_step"):

@@ -19,7 +19,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def history(self) -> Iterable[Row]:
-        """In the order in which it was logged."""
+        """Return the rows in the order in which they were logged."""
 
     @abstractmethod
     def write(self, points: Points, summary: Summary) -> None:
@@ -30,7 +30,7 @@ class Tracker(ABC):
 
 
 def rows_of(points: Iterable[tuple[str, int, float]]) -> Iterator[Row]:
-    """A row for each step. Ours are apart from a trainer's, since they may count epochs."""
+    """Yield a row for each step. Ours are apart from a trainer's, since they may count epochs."""
     rows: dict[tuple[bool, int], Row] = defaultdict(dict)
     for name, step, value in points:
         rows[name.startswith(PREFIX), step][name] = value

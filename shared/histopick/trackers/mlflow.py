@@ -45,7 +45,7 @@ class MLflow(Tracker):
 
 
 def _allowed(name: str) -> str:
-    """MLflow takes no brackets, so `score [other, lower]` becomes `score -- other lower`."""
+    """Replace brackets, which MLflow refuses: `score [other, lower]` is `score -- other lower`."""
     name = re.sub(r" \[([a-z_, ]+)\]$", lambda found: f" -- {found[1].replace(',', '')}", name)
     return re.sub(r"[^\w./ -]", "_", name)
 

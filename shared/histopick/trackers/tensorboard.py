@@ -29,7 +29,7 @@ class TensorBoard(Tracker):
         return Path(self.place).expanduser()
 
     def history(self) -> Iterator[Row]:
-        """Each folder is a run, unless it is a split or lies within a run."""
+        """Yield the rows. Each folder is a run, unless it is a split or lies within a run."""
         self.path.stat()
         top = self.path if self.path.is_dir() else self.path.parent
         files = sorted(top.rglob(EVENT_FILES)) if top == self.path else [self.path]
@@ -48,7 +48,7 @@ class TensorBoard(Tracker):
             yield from (row | name for row in rows_of(own))
 
     def write(self, points: Points, summary: Summary) -> None:
-        """TensorBoard forgets what lies after a step that comes late, so our file is made anew."""
+        """Write our file anew, since TensorBoard forgets what lies after a step that comes late."""
         old = sorted(self.path.glob("events.out.tfevents.*.histopick"))
         events = {
             _key(event): event

@@ -86,7 +86,7 @@ class Crops(Dataset[list[Tensor]]):
         self._open: dict[Path, Tiles] = {}
 
     def __getitem__(self, draws: list[Draw]) -> list[Tensor]:
-        """The global crops and the local ones, each (views, tiles, side, side, 3) uint8."""
+        """Return the global crops and the local ones, each (views, tiles, side, side, 3) uint8."""
         crops = [
             np.empty((len(group), len(draws), group[0].size, group[0].size, 3), np.uint8)
             for group in self._groups
@@ -126,6 +126,6 @@ def _start_loader(_: int) -> None:
 
 
 def _unless_trainer_is_gone(kind: type[BaseException], *details: Any) -> None:
-    """multiprocessing reports it if the trainer is stopped while it takes a batch."""
+    """Hide the error that multiprocessing reports if the trainer stops while it takes a batch."""
     if not issubclass(kind, ConnectionError | EOFError):
         sys.__excepthook__(kind, *details)

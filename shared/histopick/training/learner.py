@@ -53,7 +53,9 @@ class Learner(nn.Module):
 
     @cached_property
     def _parallel(self) -> DistributedDataParallel | None:
-        """Made at the first step, since that waits for every process."""
+        """Wrap the model for several processes, at the first step, since that waits for all of
+        them.
+        """
         return DistributedDataParallel(self.student) if dist.is_initialized() else None
 
     def start_from(self, encoder: Tensors) -> None:
@@ -61,7 +63,7 @@ class Learner(nn.Module):
             model.encoder.load_state_dict(encoder)
 
     def learn(self, crops: Sequence[Tensor]) -> None:
-        """One step, on this process's share of a batch: its global crops and its local ones."""
+        """Take one step, on this process's share of a batch: its global and local crops."""
         settings, epoch = self.settings, self.step / self.steps_per_epoch
         now = scheduled(settings, epoch)
         means = self._accumulate(crops, now.teacher_temperature)
@@ -132,7 +134,7 @@ class Learner(nn.Module):
         self.step, self.losses = progress["step"], progress["losses"]
 
     def _accumulate(self, crops: Sequence[Tensor], teacher_temperature: float) -> Tensor:
-        """Leaves the gradients. Gives the mean loss, and after it the teacher's mean logits."""
+        """Accumulate the gradients, and return the mean loss and then the teacher's mean logits."""
         count, size = crops[0].shape[1], self.settings.micro_batch
         student = self._parallel or self.student
         crops = [c.to(self.device, non_blocking=True) for c in crops]  # whole, so still pinned
@@ -153,6 +155,6 @@ class Learner(nn.Module):
 
 
 def _clip_each(gradients: list[Tensor], most: float) -> None:
-    """DINO bounds each parameter's norm, and not that of all together."""
+    """Bound each parameter's gradient norm, as DINO does, and not that of all together."""
     norms = torch.stack(torch._foreach_norm(gradients))
     torch._foreach_mul_(gradients, (most / (norms + 1e-6)).clamp(max=1).unbind())

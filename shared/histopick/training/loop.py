@@ -36,7 +36,7 @@ class Host(Protocol):
     scratch: Path
 
     def fetch(self, digest: str) -> Path:
-        """A shard of the training tiles."""
+        """Return a shard of the training tiles."""
 
     def fetch_state(self, digest: str) -> Path: ...
 
@@ -60,7 +60,10 @@ def save_start(settings: TrainSettings, encoder: Tensors, reading: Reading, host
 
 
 def train(settings: TrainSettings, shards: Sequence[Shard], state: str | None, host: Host) -> None:
-    """From the state with that digest, or from the start. Of several processes, the first saves."""
+    """Train from the state of that digest, or from the start.
+
+    Of several processes, the first saves.
+    """
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if settings.batch % processes:
         raise InputError(f"train.batch: {processes} processes cannot share {settings.batch} tiles.")
@@ -133,7 +136,7 @@ def _save(
     finished: bool,
     reading: Reading | None = None,
 ) -> str:
-    """The files count only once they are recorded, which happens for both or for neither."""
+    """Save the state and the checkpoint. They count only once recorded, both or neither."""
     with tempfile.TemporaryDirectory(dir=host.scratch) as folder:
         learner.save(file := Path(folder, "state"))
         state = _patiently(host, host.put, file)
@@ -154,7 +157,7 @@ def _save(
 
 
 def _patiently(host: Host, call: Callable[..., T], argument: object) -> T:
-    """Weeks of training should not end with an outage."""
+    """Call until the store answers, since weeks of training should not end with an outage."""
     while True:
         try:
             return call(argument)

@@ -34,7 +34,7 @@ class DinoModel(nn.Module):
         self.lengths = nn.Parameter(torch.ones(settings.prototypes, 1))
 
     def forward(self, crops: Sequence[Tensor]) -> Tensor:
-        """Groups of (views, N, H, W, 3) uint8 crops to (all views, N, prototypes) logits."""
+        """Map groups of (views, N, H, W, 3) uint8 crops to (all views, N, prototypes) logits."""
         tokens = [self.encoder(self.encoder.normalise(group.flatten(0, 1))) for group in crops]
         features = F.normalize(self.head(torch.cat(tokens)), dim=-1)
         logits: Tensor = features @ (self.lengths * F.normalize(self.directions, dim=-1)).T
@@ -49,7 +49,8 @@ class DinoModel(nn.Module):
 
 
 def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """The mean cross-entropy from each of the teacher's views to each other view of the student's.
+    """Return the mean cross-entropy from each of the teacher's views to each other view of the
+    student's.
 
     Both are (views, N, prototypes) logits, centred and sharpened, with the global views first.
     """

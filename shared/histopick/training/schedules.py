@@ -16,7 +16,7 @@ class Scheduled(NamedTuple):
 
 
 def scheduled(settings: TrainSettings, epoch: float) -> Scheduled:
-    """`epoch` counts from 0, with the fraction that is done."""
+    """Return the scheduled values. `epoch` counts from 0, with the fraction that is done."""
     s, peak = settings, settings.learning_rate * settings.batch / REFERENCE_BATCH
     if epoch < s.warm_up_epochs:
         rate = peak * epoch / s.warm_up_epochs

@@ -52,7 +52,7 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
 
 
 def _run_id(client: Client, source: str) -> int | None:
-    """None for a reference model."""
+    """Return a run's id, or None for a reference model."""
     if source.startswith(PREFIXES) or STORED.fullmatch(source):
         return None
     with suppress(InputError):
@@ -63,7 +63,7 @@ def _run_id(client: Client, source: str) -> int | None:
 
 
 def reference_run(client: Client, source: str, like: int, problems: list[str]) -> int:
-    """A run of that one model, evaluated on another run's benchmarks and held-out tasks."""
+    """Make a run of that one model, evaluated on another run's benchmarks and held-out tasks."""
     api, info = client.api, client.api.run_info(like)
     if info.suite is None or not info.suite.tasks():
         raise InputError(f"Run {info.name} has no benchmarks to evaluate {source} on.")
@@ -102,7 +102,7 @@ def _is_taken(api: Api, name: str, suite: Suite, saved: SavedEpoch) -> bool:
 
 
 def _read_reference(api: Api, file: CheckpointFile, own: Suite, like: Suite) -> SavedEpoch:
-    """As it stands or, failing that, with the run's `model` and `key`."""
+    """Read a reference as it stands or, failing that, with the run's `model` and `key`."""
     problems: list[str] = []
     for suite in (own, like):
         if saved := next(CheckpointScan(api, [file], suite, problems=problems).epochs(), None):

@@ -34,7 +34,7 @@ class Start(NamedTuple):
 def continuing(
     api: Api, table: Mapping[str, Any], source: object, suite: Suite, key: str | None = None
 ) -> Start:
-    """From a [train] table whose `init` names a checkpoint. It is read as the suite scores."""
+    """Read the checkpoint that a [train] table's `init` names, as the suite would score it."""
     if not (isinstance(name := table["init"], str) and name):
         raise InputError("init must name a checkpoint, such as hf:facebook/dinov2-small.")
     if shape := [setting for setting in ModelSettings.model_fields if setting in table]:
@@ -74,7 +74,7 @@ def continuing(
 
 
 def _defaults(patch: int, table: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """Those of a new run, fitted to the model's patches and to a run that is often short."""
+    """Return a new run's defaults, fitted to the model's patches and to an often short run."""
     usual = TrainSettings()
     length = {"epochs": table.get("epochs", usual.epochs), "warm_up_epochs": 0}
     epochs = TrainSettings.checked(length, source).epochs  # which may be written "20" or 20.0

@@ -20,7 +20,7 @@ class Gathering:
     run: RunInfo
 
     def before_each(self, epochs: Iterable[SavedEpoch]) -> Iterator[SavedEpoch]:
-        """So that an epoch is queued only for what it still lacks when it is recorded."""
+        """Gather each epoch's results before it is recorded, so it queues only what it lacks."""
         files, evaluations = ResultFiles(self.folder), self.run.evaluations
         protocols = {each.protocol.digest for each in evaluations}
         for_all = {e.protocol.digest for e in evaluations if not e.name.startswith(HELD_OUT)}

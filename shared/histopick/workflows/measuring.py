@@ -200,7 +200,7 @@ def _scores(
 
 
 def _without_probes(benchmarks: Any, tiles: Data | None) -> tuple[Any, dict[str, Probe]]:
-    """A function's data is planned as the linear benchmark's, and so has the same sample."""
+    """Plan a function's data as the linear benchmark's, so that it has the same sample."""
     if not isinstance(benchmarks, Mapping):
         return benchmarks, {}
     planned, probes = {}, {}
@@ -275,7 +275,7 @@ class _Scratch:
 
 @contextmanager
 def _isolated(seed: int) -> Iterator[None]:
-    """Neither the caller's random state and torch modes reach in, nor ours out."""
+    """Keep the caller's random state and torch modes from reaching in, and ours from leaking."""
     states, tf32 = (random.getstate(), np.random.get_state()), torch.backends.cudnn.allow_tf32
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))

@@ -80,7 +80,7 @@ def select(
 def tables_in(
     sources: dict[str, Any], options: TableOptions, known: dict[str, MetricTable]
 ) -> dict[str, MetricTable]:
-    """Of every run in them, by name. Those that are `known` are not read again."""
+    """Read the table of every run in them, by name. Those that are `known` are not read again."""
     tables = {}
     for name, source in sources.items():
         found = {"": known[name]} if name in known else read_tables(tabular(source), options)
@@ -91,12 +91,12 @@ def tables_in(
 
 
 def tabular(source: Any) -> Any:
-    """A tracker's records, or else the source as it is."""
+    """Return a tracker's records, or else the source as it is."""
     return read_history(address) if (address := address_of(source)) else source
 
 
 def _run_or_events(client: "Client", source: str) -> "Run | None":
-    """None if there is no such run, but a folder of that name with TensorBoard's events."""
+    """Find a run, or return None if that name is only a folder with TensorBoard's events."""
     try:
         return run_named(client, source)
     except InputError:
@@ -106,7 +106,7 @@ def _run_or_events(client: "Client", source: str) -> "Run | None":
 
 
 def _table_of(client: "Client", run: "Run", options: TableOptions) -> MetricTable:
-    """To set beside a file's. Only what was reported to the run can be like that."""
+    """Fetch a run's table, to set beside a file's. Only what was reported can be like that."""
     text = client.api.http.send("GET", f"/runs/{run.id}/metrics.csv").text
     table = read_table(records_from_rows(run.name, DictReader(StringIO(text))), options)
     for evaluation in client.api.run_info(run.id).evaluations:
@@ -117,7 +117,7 @@ def _table_of(client: "Client", run: "Run", options: TableOptions) -> MetricTabl
 
 
 def is_a_table(source: object) -> bool:
-    """Or else a run. A folder often has its run's name, so only a file wins over that."""
+    """Tell a table from a run. A folder often has its run's name, so only a file wins over that."""
     if not isinstance(source, str) or is_an_address(source):
         return True
     path = Path(source)
@@ -140,7 +140,7 @@ def run_named(client: "Client", source: str) -> "Run":
 
 @contextmanager
 def connected(client: "Client | None") -> Iterator["Client"]:
-    """The caller's client, or else one for this call."""
+    """Yield the caller's client, or else one for this call."""
     from histopick.client import Client  # slow to import, and a table needs none
 
     if client is None:

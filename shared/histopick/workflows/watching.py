@@ -135,7 +135,7 @@ class Watcher:
             self.api.reporter.note(f"{problem} It is read again when it changes.")
 
     def _reconciled(self, saved: SavedEpoch, known: dict[int, CheckpointInfo]) -> SavedEpoch:
-        """A file that is written anew, with other weights for a known epoch, means a restart.
+        """Rewind the run if a file is written anew with other weights for a known epoch: a restart.
 
         The run refuses any other file with such weights, be it a side copy or another run's.
         """

@@ -42,7 +42,7 @@ class Restored(NamedTuple):
 def restore(
     store: Store, path: Path, reporter: Reporter, team: str | None = None, blobs_only: bool = False
 ) -> Restored:
-    """`team` takes over what a home's owner has. All rows are added, or none."""
+    """Add all of a backup's rows, or none. `team` takes over what a home's owner has."""
     snapshot = _snapshot_at(path, store.settings.database_path.name)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -70,7 +70,7 @@ def restore(
 
 
 def _forget_local_files(source: Connection, reporter: Reporter) -> None:
-    """A shared server opens no paths."""
+    """Drop the locations of files, since a shared server opens no paths."""
     if count := count_in_place(source):
         reporter.note(
             f"For {counted(count, 'checkpoint')} evaluated in place, only the scores came. "
@@ -104,7 +104,7 @@ def _team_names(source: Connection, heir: str | None, is_shared: bool) -> dict[i
 
 
 def _team_id(db: Session, old: int, name: str, reporter: Reporter) -> int:
-    """A new team keeps its id if it can, since that is in its blobs' keys."""
+    """Find or make the team. A new one keeps its id if it can, since that is in its blobs' keys."""
     if not db.scalar(select(Team.id).filter_by(name=name)):
         reporter.note(f"The team {name} is new here.")
         if old > _last_id(db, table := Base.metadata.tables["teams"]):
@@ -129,7 +129,7 @@ def _refuse_taken_names(source: Connection, db: Session, teams: dict[int, int]) 
 def _copy_blobs(
     source: Connection, copies: Folder, store: Store, teams: dict[int, int], reporter: Reporter
 ) -> tuple[int, list[str]]:
-    """How many were copied, and those that could not be."""
+    """Copy the blobs, and return how many were copied, and those that could not be."""
     copied, lost = 0, []
     for blob in tracked(blobs_in(source), reporter):
         with store.transaction() as db:
@@ -147,7 +147,7 @@ def _copy_blobs(
 
 
 def _add_rows(source: Connection, db: Session, teams: dict[int, int]) -> None:
-    """Ids move up past those in use, and so stay as they are in an empty database."""
+    """Copy the rows. Ids move up past those in use and so stay as they are in an empty database."""
     tables = [table for table in TABLES if table.name not in ("teams", "blobs")]
     numbered = [table for table in tables if "id" in table.c]
     if _is_postgresql(db):
@@ -166,7 +166,7 @@ def _add_rows(source: Connection, db: Session, teams: dict[int, int]) -> None:
 
 
 def _last_id(db: Session, table: Table) -> int:
-    """Of deleted rows too, so that an old id never names something new."""
+    """Return the last id, even of a deleted row, so that an old id never names something new."""
     if _is_postgresql(db):
         return db.scalar(select(func.pg_sequence_last_value(_sequence_of(table)))) or 0
     issued = db.scalar(
@@ -176,7 +176,7 @@ def _last_id(db: Session, table: Table) -> int:
 
 
 def _pass_given_ids(db: Session, table: Table) -> None:
-    """SQLite does this by itself."""
+    """Move the table's sequence past the ids that were given. SQLite does this by itself."""
     highest = db.scalar(select(func.max(table.c.id))) or 0
     if _is_postgresql(db) and highest > _last_id(db, table):
         db.execute(select(func.setval(_sequence_of(table), highest)))

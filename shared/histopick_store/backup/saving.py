@@ -49,7 +49,7 @@ class Saved(NamedTuple):
 def back_up(
     store: Store, folder: Path, reporter: Reporter, keep: int | None = None, verify: bool = False
 ) -> Saved:
-    """Adds to what the folder holds. With `keep`, only so many snapshots stay."""
+    """Add a snapshot to what the folder holds. With `keep`, only so many snapshots stay."""
     _claim(folder, store)
     with FileLock(folder / ".lock"), tempfile.TemporaryDirectory() as scratch:
         rows, copies = Path(scratch, "rows.db"), Folder(folder / "blobs")
@@ -134,7 +134,7 @@ def _take_snapshot(store: Store, path: Path) -> list[StoredBlob]:
 def _copy_blobs(
     store: Store, blobs: Collection[StoredBlob], copies: Folder, reporter: Reporter
 ) -> set[StoredBlob]:
-    """Gives those that could not be read."""
+    """Copy the blobs, and return those that could not be read."""
     unreadable = set()
     new = [blob for blob in blobs if copies.size(blob.key) != blob.size]
     for blob in tracked(new, reporter):

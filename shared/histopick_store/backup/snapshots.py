@@ -30,13 +30,13 @@ class StoredBlob(NamedTuple):
         return key_of(self.team, self.digest)
 
     def opened_in(self, objects: Objects) -> IO[bytes]:
-        """Reading it raises `DamagedError` unless it is whole."""
+        """Open the blob. Reading it raises `DamagedError` unless it is whole."""
         chunks = objects.read(self.key, 0, self.size)
         return checked(chunks, self.digest, self.size, DamagedError)
 
 
 def snapshots_in(folder: Path) -> list[Path]:
-    """From the oldest to the newest."""
+    """List the snapshots, from the oldest to the newest."""
     return sorted(folder.glob("????-??-??T*Z.db"))
 
 

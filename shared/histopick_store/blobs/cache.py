@@ -24,7 +24,7 @@ class Cache:
             self._trim_at = started + (time.monotonic() - started) / SCAN_SHARE
 
     def use(self, path: Path) -> bool:
-        """Whether the file is there. If so, it is now the last to be dropped."""
+        """Tell whether the file is there. If so, it is now the last to be dropped."""
         try:
             os.utime(path)
         except FileNotFoundError:
@@ -32,7 +32,7 @@ class Cache:
         return True
 
     def make_room(self, size: int = 0) -> None:
-        """A file that is still mapped stays readable after it is dropped."""
+        """Drop files to make room. One that is still mapped stays readable."""
         files = []
         for kind in ("blobs", "embeddings"):
             for path in (self.folder / kind).rglob("*"):

@@ -30,7 +30,7 @@ def key_of(team: int, digest: str) -> str:
 
 
 def hold(db: Session, team: int, digests: Collection[str]) -> dict[str, int]:
-    """The sizes of those that are stored. The collector now spares them for its grace period."""
+    """Spare the blobs for the collector's grace period, and return the sizes of those stored."""
     stored = update(Blob).where(Blob.team_id == team, Blob.size.is_not(None))
     touch = stored.values(wanted_at=func.now()).returning(Blob.digest, Blob.size)
     ordered, sizes = sorted(digests), dict[str, int]()
@@ -49,7 +49,7 @@ def require(db: Session, team: int, digests: Collection[str], field: str) -> dic
 
 
 def release(db: Session, team: int, digests: Collection[str]) -> None:
-    """The next collection may take these, unless something refers to them or holds them again."""
+    """Let the next collection take these, unless something refers to them or holds them again."""
     own = (Blob.team_id == team, Blob.digest.in_(digests))
     db.execute(update(Blob).where(*own).values(wanted_at=LONG_AGO))
 
@@ -109,7 +109,7 @@ class Blobs:
         return self.objects.read(key_of(team, digest), start, length)
 
     def local_path(self, team: int, digest: str) -> Path:
-        """For workers, which memory-map blobs."""
+        """Return the blob as a local file, for workers, which map it into memory."""
         key = key_of(team, digest)
         if path := self.objects.path(key):
             return path

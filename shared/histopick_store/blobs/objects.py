@@ -18,21 +18,21 @@ class Objects(Protocol):
         """Raise unless the store answers."""
 
     def write(self, key: str, source: IO[bytes], size: int) -> None:
-        """All of it or, if reading `source` raises, nothing."""
+        """Write all of it or, if reading `source` raises, nothing."""
 
     def take(self, key: str, file: Path) -> None:
-        """Like `write`, from a file that it may move."""
+        """Do as `write`, from a file that it may move."""
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
-        """Raises at once, and not at the first chunk, if the store is down."""
+        """Stream a range. It raises at once, and not at the first chunk, if the store is down."""
 
     def size(self, key: str) -> int | None:
-        """None if there is no such object."""
+        """Return the object's size, or None if there is no such object."""
 
     def delete(self, key: str) -> None: ...
 
     def path(self, key: str) -> Path | None:
-        """The object as a file, if the store is one of files."""
+        """Return the object as a file, if the store is one of files."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,10 @@ class _Paging:
         descending: bool = False,
         by: InstrumentedAttribute[str] | None = None,
     ) -> Page[Item]:
-        """In the order of `by` and then of `key`. The cursor is the key of a page's last row."""
+        """Return a page, in the order of `by` and then of `key`.
+
+        The cursor is its last row's key.
+        """
         order = [key] if by is None else [by, key]
         if self.after >= 0:
             cursor: list[Any] = [literal(self.after, BigInteger)]

@@ -30,7 +30,10 @@ TOKEN_COOKIE = "histopick_token"
 
 
 def needs(role: TokenRole) -> dict[str, Any]:
-    """A route's `openapi_extra`. Without it, GET needs a reader and every other method a writer."""
+    """Return a route's `openapi_extra`.
+
+    Without it, GET needs a reader and every other method a writer.
+    """
     return {ROLE_KEY: role}
 
 
@@ -46,7 +49,7 @@ DigestInPath = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
 
 async def in_time(request: Request, work: Awaitable[T]) -> T:
-    """A frozen store keeps its connections open, so no time-out of a driver would end the wait."""
+    """Limit the wait, since a frozen store keeps its connections open, and no driver times out."""
     task = asyncio.ensure_future(work)
     await asyncio.wait([task], timeout=request.app.state.store.settings.request_seconds)
     if not task.done():
@@ -56,7 +59,7 @@ async def in_time(request: Request, work: Awaitable[T]) -> T:
 
 
 def refuse_other_sites(request: Request) -> None:
-    """A page elsewhere may not make a browser change anything."""
+    """Refuse a request by which a page elsewhere would make a browser change something."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     is_foreign = (
         site not in ("same-origin", "none")

@@ -104,14 +104,14 @@ def _read_folder(path: Path, labelled: bool) -> Listing:
 
 
 def _unpacked(path: Path) -> Path:
-    """An archive of one folder gives that folder, so its items have the same names and splits."""
+    """Open an archive. One of a single folder gives that folder, for the same names and splits."""
     parts = [path] if path.is_file() else [path / name for name in walk(path)]
     root = archives.mounted(path, parts, _folder_for)
     return top[0] if len(top := entries(root)) == 1 and top[0].is_dir() else root
 
 
 def _folder_for(archive: Path, members: list[str]) -> str:
-    """Its own name, if that is a split or a class which its members' paths do not repeat."""
+    """Return an archive's own name, if that is a split or a class that its paths do not repeat."""
     stem, tops = archive.name.partition(".")[0], {name.rpartition("/")[0] for name in members}
     has_a_split = split_in(stem) and not any(split_in(top.partition("/")[0]) for top in tops)
     return stem if has_a_split or (tops == {""} and archive.suffix.lower() == ".zip") else ""

@@ -110,7 +110,7 @@ def _are_images(dataset: Any) -> bool:
 def _table(
     root: Path, name: str, key: str, labelled: bool
 ) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """How many images there are, and the columns that have a value for each."""
+    """Yield how many images there are, and the columns that have a value for each."""
     with ExitStack() as stack:
         datasets = _datasets(stack.enter_context(opened(root / name)))
         count, group, table = len(datasets[key]), key.rpartition("/")[0], {}
@@ -156,7 +156,7 @@ def _items(
 
 
 def _reader(root: Path, wanted: list[Item]) -> Reader:
-    """An array that is stored in chunks of many images is read in order."""
+    """Make the reader of images. An array that is stored in chunks of many is read in order."""
 
     @cache
     def array(name: str, key: str) -> Any:

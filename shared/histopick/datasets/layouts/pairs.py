@@ -16,7 +16,7 @@ _MASK_ENDING = re.compile(r"[_-](masks?|labels?|inst|instances?|seg|gt)$")
 def paired(
     root: Path, images: Path, masks: Path, suffixes: tuple[str, ...], split: Split | None
 ) -> Iterator[Item]:
-    """A pair's paths agree apart from the extension, and an ending like `_mask`."""
+    """Pair images and masks whose paths agree but for the extension and an ending like `_mask`."""
     pictures = _by_stem(images, IMAGE_SUFFIXES)
     labels: dict[str, Path] = {}
     for stem, path in _by_stem(masks, suffixes).items():

@@ -45,7 +45,10 @@ def read(source: Path) -> Listing | None:
 
 
 def read_row(images: Path, masks: Path, row: int) -> tuple[Array, Array]:
-    """A tile and its labels. Channels may share ids, and the first wins where they overlap."""
+    """Return a tile and its labels.
+
+    Channels may share ids, and the first wins where they overlap.
+    """
     pixels = np.asarray(open_npy(images)[row])
     channels = np.asarray(open_npy(masks)[row, ..., :NUCLEUS_CHANNELS])
     if not (pixels.min() >= 0 and pixels.max() <= 255) or 0 < pixels.max() <= 1:

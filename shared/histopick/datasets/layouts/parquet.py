@@ -57,14 +57,14 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
 
 
 def _image_column(schema: Any) -> str | None:
-    """Of files' bytes, alone or beside their `path`."""
+    """Find the column of files' bytes, alone or beside their `path`."""
     kinds = {field.name: str(field.type) for field in schema if not _NO_IMAGE.search(field.name)}
     found = [n for n, kind in kinds.items() if re.match(r"\w*binary|struct<.*bytes: ", kind)]
     return next((name for name in found if _IMAGE.search(name)), found[0] if found else None)
 
 
 def _plain_columns(schema: Any) -> list[str]:
-    """Nested ones are joined by slashes."""
+    """List the columns of plain values, with nested names joined by slashes."""
     fields = [leaf for f in schema if "binary" not in str(f.type) for leaf in f.flatten()]
     return [
         field.name.replace(".", "/") if field.name not in schema.names else field.name
@@ -98,7 +98,7 @@ def _items(
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """By column."""
+    """Return the names of the classes, by column."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {c: dict(enumerate(f["names"])) for c, f in features.items() if "names" in f}

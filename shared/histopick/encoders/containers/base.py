@@ -47,7 +47,7 @@ class Container:
 
 
 def flattened(content: object) -> Iterator[tuple[str, Any]]:
-    """The leaves of nested mappings, and of lists of mappings, but not an optimiser's."""
+    """Yield the leaves of nested mappings, and of lists of mappings, but not an optimiser's."""
     pending: list[tuple[tuple[str, ...], Any]] = [((), content)]
     for _ in range(MAX_ENTRIES):
         if not pending:

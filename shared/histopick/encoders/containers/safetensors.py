@@ -55,7 +55,10 @@ def read(path: Path) -> Container:
 def serialised(
     outlines: Tensors, load: Callable[[str], Tensor], description: Mapping[str, Any]
 ) -> tuple[int, Iterator[bytes]]:
-    """A file's size and content. `load` gives the values of each outline, when its turn comes."""
+    """Return a file's size and content.
+
+    `load` gives the values of each outline, when its turn comes.
+    """
     metadata = {METADATA_KEY: json.dumps(description, sort_keys=True)}
     header: dict[str, Any] = {"__metadata__": metadata}
     order, end = [*_NAMES], 0

@@ -49,7 +49,7 @@ def read(path: Path) -> Container:
 
 
 def load(opener: Opener) -> tuple[Any, list[str]]:
-    """The content, with lazy tensors, and the names of the objects that were skipped."""
+    """Return the content, with lazy tensors, and the names of the objects that were skipped."""
     with opener() as file:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
@@ -59,7 +59,7 @@ def load(opener: Opener) -> tuple[Any, list[str]]:
 
 
 def dtype_named(record: type[Record]) -> torch.dtype:
-    """Of a storage's class, or of a dtype itself."""
+    """Return the dtype that a storage's class, or a dtype itself, stands for."""
     name = record.name.rpartition(".")[2]
     dtype = _STORAGE_TYPES.get(name.removesuffix("Storage"), vars(torch).get(name))
     return dtype if isinstance(dtype, torch.dtype) else torch.uint8

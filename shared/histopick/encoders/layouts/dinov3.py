@@ -61,7 +61,7 @@ def _is_timms(source: Source) -> bool:
 
 
 def _base_of(periods: torch.Tensor) -> float:
-    """The trainer keeps them in bfloat16, so the base is rounded to two digits."""
+    """Recover the periods' base, to two digits, since the trainer keeps them in bfloat16."""
     powers = torch.arange(len(periods)) / len(periods)
     base = float(f"{periods[-1] ** (1 / powers[-1]):.2g}")
     if not torch.allclose(periods, base ** powers.double(), rtol=0.005):

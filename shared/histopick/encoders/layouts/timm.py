@@ -40,7 +40,7 @@ def stated_in(config: Mapping[str, Any], tensors: Tensors) -> Hints:
 
 
 def _of_architecture(name: str, tensors: Tensors) -> Hints:
-    """What timm's own definition of that name says, if the tensors are of its width."""
+    """Return what timm's own definition of that name says, if the tensors are of its width."""
     if name not in timm.list_models(module=["vision_transformer", "deit"]):
         return {}
     with torch.device("meta"):

@@ -36,7 +36,7 @@ def evaluate(task: Task, settings: NucleiSettings) -> Outcome:
 def _predict(
     task: Task, parts: Partition, settings: NucleiSettings
 ) -> tuple[Predictions, dict[str, bytes]]:
-    """Each test image's scores, and overlays of the first few."""
+    """Return each test image's scores, and overlays of the first few."""
     samples = Samples(task.dataset, settings, task.embedder.encoder.stride)
     precision = task.protocol.precision if settings.mixed_precision else "float32"
     segmenter = (
@@ -65,7 +65,7 @@ def _predict(
 
 
 def overlay(image: Array, true: Array, predicted: Array) -> bytes:
-    """A PNG of the image's top left corner, enlarged, with the outlines of both label maps."""
+    """Return a PNG of the image's top left corner, enlarged, with both label maps' outlines."""
     picture, true, predicted = (
         array[:OVERLAY_SIDE, :OVERLAY_SIDE].repeat(2, axis=0).repeat(2, axis=1)
         for array in (image, true, predicted)

@@ -30,7 +30,7 @@ class CellViTDecoder(nn.Module):
         self.offsets = _Branch(deepest, widths, outputs=2)
 
     def forward(self, images: Tensor, token_maps: Sequence[Tensor]) -> Tensor:
-        """(N, 3, H, W) and four (N, rows, columns, D), shallowest first, to (N, 3, H, W).
+        """Map (N, 3, H, W) and four (N, rows, columns, D), shallowest first, to (N, 3, H, W).
 
         The channels are the foreground's logit and the horizontal and vertical offsets.
         """

@@ -26,7 +26,7 @@ PEAK_PROMINENCE = 0.1
 
 
 def from_offsets(foreground: Array, offsets: Array, scale: Scale) -> Array:
-    """Within a nucleus the offsets rise steadily; where they fall, two nuclei meet."""
+    """Separate nuclei by their offsets, which rise steadily within one, and fall where two meet."""
     inside = _numbered(foreground >= 0.5, LEAST_NUCLEUS) > 0
     falls = [
         1 - _unit(cv2.Sobel(_unit(offset), cv2.CV_64F, dx, dy, ksize=scale.sobel_kernel))
@@ -42,7 +42,7 @@ def from_offsets(foreground: Array, offsets: Array, scale: Scale) -> Array:
 
 
 def from_depth(foreground: Array, depth: Array, scale: Scale) -> Array:
-    """Each peak of the depth that stands out from its surroundings seeds a nucleus."""
+    """Separate nuclei, seeded at each peak of the depth that stands out from its surroundings."""
     inside = _numbered(foreground >= 0.5, LEAST_NUCLEUS) > 0
     depth = cv2.GaussianBlur(depth, (0, 0), scale.blur) * inside
     peaks = local_maxima(reconstruction(depth - PEAK_PROMINENCE, depth)) & inside
@@ -50,7 +50,7 @@ def from_depth(foreground: Array, depth: Array, scale: Scale) -> Array:
 
 
 def _numbered(mask: Array, least_area: int) -> Array:
-    """Connected parts, without the small ones."""
+    """Label the connected parts, without the small ones."""
     labels = ndimage.label(mask)[0]
     return np.asarray(labels * (np.bincount(labels.ravel()) >= least_area)[labels])
 

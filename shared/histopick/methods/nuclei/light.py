@@ -31,7 +31,7 @@ DROPOUT = 0.1
 
 class LightDecoder(nn.Module):
     def __init__(self, mean: Tensor, std: Tensor, width: int, cells: int) -> None:
-        """`cells` is how many output cells lie along a token's side."""
+        """Build the layers. `cells` is how many output cells lie along a token's side."""
         super().__init__()
         self.mean, self.scale = nn.Buffer(mean), nn.Buffer(1 / std.clamp(min=1e-4))
         self.squeeze = nn.Linear(len(mean), width)
@@ -53,7 +53,7 @@ class LightDecoder(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """(N, rows, columns, D) to logits of foreground and depth, (N, 2, rows × cells, ...)."""
+        """Map (N, rows, columns, D) to foreground and depth logits, (N, 2, rows × cells, ...)."""
         squeezed = self.squeeze(tokens.float().sub(self.mean).mul_(self.scale)).permute(0, 3, 1, 2)
         maps: Tensor = self.fine(squeezed + self.coarse(squeezed))
         return maps
@@ -67,7 +67,7 @@ class LightSegmenter:
         self.cells = max(1, round(samples.patch / 4))
 
     def fit(self, parts: Partition) -> None:
-        """Nothing is tuned per checkpoint, so the validation images are trained on too."""
+        """Train on the validation images too, since nothing is tuned per checkpoint."""
         items = [*parts.train, *parts.validation]
 
         @lru_cache(maxsize=64)  # each mapped file holds a descriptor
@@ -104,7 +104,7 @@ class LightSegmenter:
         return instances.from_depth(*self.maps(self._tokens(image), image.shape[:2]), scale)
 
     def maps(self, tokens: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Foreground probability and depth, at the image's size."""
+        """Predict the foreground's probability and the depth, at the image's size."""
         with torch.inference_mode():
             logits = self.decoder(torch.tensor(tokens[None], device=self.task.embedder.device))
             maps = F.interpolate(logits, self._covered(tokens.shape[:2]), mode="bilinear").sigmoid()
@@ -120,7 +120,7 @@ class LightSegmenter:
         return token_grid(self.task.embedder, large, self.task.advance)
 
     def _targets(self, item: int, grid: tuple[int, ...]) -> Array:
-        """Foreground and depth, averaged over each cell of the output, as float16."""
+        """Return foreground and depth, averaged over each cell of the output, as float16."""
         labels = self.samples[item][1]
         maps = padded(np.dstack([labels > 0, depth_target(labels)]), *self._covered(grid))
         size = (grid[1] * self.cells, grid[0] * self.cells)
@@ -131,6 +131,6 @@ class LightSegmenter:
         )
 
     def _covered(self, grid: tuple[int, ...]) -> tuple[int, int]:
-        """The height and width, in the image's pixels, that a grid of tokens covers."""
+        """Return the height and width, in the image's pixels, that a grid of tokens covers."""
         height, width = (math.ceil(n * self.samples.patch / self.settings.zoom) for n in grid)
         return height, width

@@ -115,7 +115,7 @@ class PaperSegmenter:
         )
 
     def _with_targets(self, item: int) -> tuple[Array, Array]:
-        """Targets come from the whole image, so a nucleus that a tile cuts keeps its centre."""
+        """Make targets from the whole image, so a nucleus that a tile cuts keeps its centre."""
         image, labels = self.samples[item]
         target = np.dstack([labels > 0, *offset_targets(labels)])
         extra = [(0, max(0, self.side - length)) for length in labels.shape]

@@ -18,7 +18,7 @@ DECODER_STAGE = "decoder"  # its time does not depend on the encoder
 def variants(
     name: str, settings: NucleiSettings, manifest: Manifest
 ) -> Iterator[tuple[str, NucleiSettings, float | None]]:
-    """Each benchmark that a dataset gives, with its µm/px. PanNuke gives two."""
+    """Yield each benchmark that a dataset gives, with its µm/px. PanNuke gives two."""
     unused = "paper" if settings.decoder == "light" else "light"
     # What has no effect must not tell two protocols apart.
     mixed = (settings.decoder == "paper" and settings.mixed_precision) or None

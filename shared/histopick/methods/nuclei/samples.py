@@ -20,7 +20,7 @@ class Samples:
     patch: int
 
     def __getitem__(self, item: int) -> tuple[Array, Array]:
-        """The (H, W, 3) image and its (H, W) labels."""
+        """Return the (H, W, 3) image and its (H, W) labels."""
         image, labels = self.dataset.masked_image(item)
         crop, shrink = self.settings.crop, self.settings.shrink
         if crop:
@@ -43,7 +43,7 @@ class Samples:
 
     @property
     def multiple(self) -> int:
-        """Sides that both the encoder and the paper's decoder can take."""
+        """Return what a side must be a multiple of, for the encoder and the paper's decoder."""
         return math.lcm(self.patch, DECODER_PATCH)
 
 

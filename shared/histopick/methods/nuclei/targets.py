@@ -7,7 +7,7 @@ from histopick._utils.arrays import Array
 
 
 def offset_targets(labels: Array) -> Array:
-    """(2, H, W): each pixel's horizontal and vertical offset from its nucleus's centroid.
+    """Return each pixel's (2, H, W) horizontal and vertical offset from its nucleus's centroid.
 
     Each side of each nucleus is scaled to reach -1 or 1. The background is 0.
     """
@@ -23,7 +23,7 @@ def offset_targets(labels: Array) -> Array:
 
 
 def depth_target(labels: Array) -> Array:
-    """(H, W): how deep each pixel lies in its nucleus, from 0 outside to 1 at the deepest."""
+    """Return how deep each of (H, W) pixels lies in its nucleus: 0 outside, 1 at the deepest."""
     inner = labels != 0
     differs = labels[:-1] != labels[1:], labels[:, :-1] != labels[:, 1:]
     inner[:-1] &= ~differs[0]
@@ -44,7 +44,7 @@ def _foreground(labels: Array) -> tuple[Array, Array]:
 
 
 def _largest(values: Array, groups: Array) -> Array:
-    """For each value, the largest of its group; never 0, so that it can divide."""
+    """Return the largest of each value's group, but never 0, so that it can divide."""
     largest = np.full(groups.max(initial=0) + 1, 1e-6, values.dtype)
     np.maximum.at(largest, groups, values)
     return np.asarray(largest[groups])

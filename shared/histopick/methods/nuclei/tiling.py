@@ -9,7 +9,7 @@ from histopick._utils.arrays import Array
 
 
 def corners(shape: tuple[int, ...], side: int, overlap: float) -> list[tuple[int, int]]:
-    """Top left corners. The last tile of a row or column ends at the image's edge."""
+    """Return the tiles' top left corners. The last of a row or column ends at the image's edge."""
     stride = max(1, round(side * (1 - overlap)))
     tops, lefts = (
         [*range(0, last, stride), last] for n in shape[:2] for last in [max(0, n - side)]
@@ -18,7 +18,7 @@ def corners(shape: tuple[int, ...], side: int, overlap: float) -> list[tuple[int
 
 
 def blend(tiles: Iterable[tuple[tuple[int, int], Array]], shape: tuple[int, int, int]) -> Array:
-    """A (channels, H, W) mean of (corner, maps) that trusts each tile most at its centre."""
+    """Return a (channels, H, W) mean of (corner, maps) that trusts each tile most at its centre."""
     total, weights = np.zeros(shape, np.float32), np.zeros(shape[1:], np.float32)
     for (top, left), maps in tiles:
         side = maps.shape[-1]

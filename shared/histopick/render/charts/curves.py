@@ -97,7 +97,7 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
 
 
 def raw(selection: Selection, columns: list[str]) -> Spec:
-    """As measured and, for a smoothed selection, with each curve through them."""
+    """Plot the scores as measured and, for a smoothed selection, each curve through them."""
     dots = {"type": "circle", "size": 16, "color": INK, "opacity": 0.5}
     layers = {}
     for name in columns:
@@ -160,7 +160,7 @@ def _series(selection: Selection, columns: dict[str, Array]) -> list[Spec]:
 
 
 def _pick_lines(selection: Selection) -> list[Spec]:
-    """A line at each pick, and its name, a line of text above the one before."""
+    """Draw a line at each pick, and its name, a line of text above the one before."""
     epochs = [epoch or 0 for epoch in selection.table["epoch"]]
     middle = (epochs[0] + epochs[-1]) / 2
     # Two names fit beside a line on a phone.

@@ -26,7 +26,7 @@ MOST_POINTS = 50  # in a cell of the grid; more would only hide one another
 
 
 def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, Spec]:
-    """Those that the selection has the columns for."""
+    """Return the figures that the selection has the columns for."""
     voting = charted_metrics(selection)
     ranks = [name for name in voting if selection.columns[name] == "rank"]
     benchmarks = [name for name in voting if name not in ranks]
@@ -53,7 +53,7 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
 
 
 def charted_metrics(selection: Selection) -> list[str]:
-    """Those that vote. Of too many, each role gets its turn."""
+    """List the metrics that vote. Of too many, each role gets its turn."""
     roles = selection.columns
     by_role = ([n for n in roles if roles[n] == r] for r in ("rank", *BENCHMARK_ROLES))
     kept = [name for name in chain.from_iterable(zip_longest(*by_role)) if name][:MOST_METRICS]
@@ -140,7 +140,7 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
 
 
 def _trade_off(selection: Selection, accuracy: list[str], robustness: list[str]) -> Spec:
-    """The path of the run, with its ends, its two peaks and the recommendation named."""
+    """Plot the path of the run, with its ends, its two peaks and the recommendation named."""
     axis, best = selection.axis, selection.recommended
     means = [
         np.array([selection.table[n] for n in side], float).mean(axis=0)

@@ -46,7 +46,10 @@ class Plot:
 
 
 def runs_figure(series: list[Series]) -> tuple[Spec, list[str]]:
-    """A panel for each metric and axis, and the sentences of its caption. The best run is first."""
+    """Return a panel for each metric and axis, and the sentences of its caption.
+
+    The best run is first.
+    """
     runs, by_panel = [*dict.fromkeys(own.run for own in series)], defaultdict(list)
     labels = {run: broken(run) for run in runs[: len(COLOURS)]}
     labels |= dict.fromkeys(grey := runs[len(COLOURS) :], f"{len(grey)} more")

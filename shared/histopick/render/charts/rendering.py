@@ -15,7 +15,7 @@ PNG_SCALE = 3  # about 300 dots an inch, at a page's width
 
 
 def fitted(spec: Spec, width: int) -> Spec:
-    """With as many panels in a row as fit. dashboard.js does the same with a page's width."""
+    """Put as many panels in a row as fit. dashboard.js does the same with a page's width."""
     spec = spec | {"params": [{"name": "room", "value": width}]}
     if not (panels := spec.get("usermeta")):
         return spec | {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}}
@@ -38,5 +38,5 @@ def rendered(spec: Spec, form: Literal[Format, "pdf"], width: int = FILE_WIDTH) 
 
 @cache
 def browser_script() -> str:
-    """Defines `vegaEmbed`."""
+    """Return the script that defines `vegaEmbed`."""
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")

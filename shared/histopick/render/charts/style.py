@@ -54,18 +54,18 @@ IN_LINES = "split(datum.label, '\\n')"
 
 
 def broken(name: str, characters: int = LINE_CHARACTERS) -> str:
-    """Into lines, at a separator where there is one."""
+    """Break a name into lines, at a separator where there is one."""
     rest, word = f".{{1,{characters}}}$", f".{{{characters // 2},{characters - 1}}}[ _/-]"
     return "\n".join(re.findall(f"(?s){rest}|{word}|.{{{characters}}}", name))
 
 
 def panels(least: int, most: int, margin: int = 72) -> Spec:
-    """A panel's least width, the most in a row, and how much of that width its axis takes."""
+    """Record a panel's least width, the most in a row, and how much of that its axis takes."""
     return {"usermeta": {"least": least, "most": most, "margin": margin}, "spacing": 12}
 
 
 def legend_of(labels: Iterable[str]) -> Spec:
-    """For `broken` labels. Not by the plot's width: one that is laid out again loses entries."""
+    """Lay out `broken` labels, not by the plot's width: a legend laid out again loses entries."""
     longest = max((len(line) for label in labels for line in label.split("\n")), default=0)
     return {
         "columns": {"expr": f"max(1, floor((room - 50) / {7 * longest + 45}))"},

@@ -65,7 +65,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def breakable(name: str) -> Markup:
-    """So that a narrow cell breaks it between its words."""
+    """Mark a name so that a narrow cell breaks it between its words."""
     return Markup("_<wbr>").join(name.split("_"))
 
 
@@ -74,7 +74,7 @@ def export_command(run: str, epoch: int) -> str:
 
 
 def score_rows(selection: Selection) -> Iterator[tuple[object, list[str]]]:
-    """Each epoch, with its scores as text."""
+    """Yield each epoch, with its scores as text."""
     columns = (selection.table[name] for name in selection.metrics())
     for epoch, *values in zip(selection.table["epoch"], *columns, strict=True):
         yield epoch, [number(value) for value in values]
