@@ -99,6 +99,8 @@ def evaluate(
     suite, execution = SuiteOptions.among(locals()), ExecutionOptions.among(locals())
     sources = as_paths(checkpoints, "A checkpoint")
     run = None if run is None else as_path(run, "The run")
+    if execution.shard and suite.budget:
+        raise InputError("A budget chooses as scores come in, so shards cannot share one.")
     connection = shard_client(client) if execution.shard else connected(client)
     with connection as client, execution.applied(client.api) as workers:
         runs = group_into_runs(client.api, sources, run, suite.reading_options(None))
@@ -109,22 +111,24 @@ def evaluate(
             return estimate_cost(plans, workers, execution.results)
         if execution.shard:  # the command that gathers the shards averages and logs
             return score_share(client, plans, execution)
-        selection = _evaluate_runs(client, plans, execution, several=len(runs) > 1)
+        selection = _evaluate_runs(client, [*runs], plans, execution)
         if average and not (watch and selection.provisional):
             add_averages(client, selection, average)
         return selection
 
 
 def _evaluate_runs(
-    client: Client, plans: Iterable[RunPlan], execution: ExecutionOptions, *, several: bool
+    client: Client, names: list[str], plans: Iterable[RunPlan], execution: ExecutionOptions
 ) -> Selection:
     """Submit each run and wait for it. Of several runs, one that fails stops only itself."""
-    api, selections, problems, unlogged = client.api, [], [], []
+    api, several = client.api, len(names) > 1
+    # A mistyped tracker is refused before any data is listed.
+    trackers = {n: trackers_at(execution.log_to, api.home, n if several else None) for n in names}
+    submit_run = submit_as_written if execution.watch else submit
+    selections, problems, unlogged = [], [], []
     for plan in plans:
-        trackers = trackers_at(execution.log_to, api.home, plan.name if several else None)
-        submit_run = submit_as_written if execution.watch else submit
         try:
-            with mirrored(api, plan.name, trackers) as finish_logging:
+            with mirrored(api, plan.name, trackers[plan.name]) as finish_logging:
                 selections.append(wait_and_select(api, submit_run(client, plan, execution)))
                 unlogged += finish_logging(selections[-1])
         except InputError as error:

@@ -10,7 +10,7 @@ from histopick._utils.files import remove_abandoned
 from histopick._utils.text import counted
 from histopick.client import Client
 from histopick.client.client import PrivateClient
-from histopick.errors import InputError, NotFoundError
+from histopick.errors import NotFoundError
 from histopick.render.views import Selection
 from histopick.schemas.selections import PickName
 from histopick.workflows.execution import ExecutionOptions
@@ -38,8 +38,6 @@ def score_share(client: Client, plans: Iterable[RunPlan], execution: ExecutionOp
     number, count = execution.shard or (0, 1)
     problems, taken, seen = [], 0, 0
     for plan in plans:
-        if plan.draft.suite.budget:
-            raise InputError("A budget chooses as scores come in, so shards cannot share one.")
         scan, first = plan.scan, (number - seen) % count
         seen += len(scan.files)
         scan.files, scan.is_a_share = scan.files[first::count], True
