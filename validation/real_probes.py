@@ -61,7 +61,10 @@ def main() -> None:
         scores = {}
         for run, model in (("trained", f"hf:{MODEL}"), ("random", folder / "twin")):
             config = {"regression": {"targets": ["amount"]}}
-            selection = histopick.evaluate(model, run, benchmarks=benchmarks, config=config)
+            # The outcomes are planted by tile, so a slide must not count as one patient.
+            selection = histopick.evaluate(
+                model, run, benchmarks=benchmarks, config=config, no_groups=True
+            )
             scores[run] = selection.to_dataframe().iloc[0]
     print(pandas.DataFrame(scores).filter(regex="^(?!extra_.*worst)", axis=0).round(3).to_string())
     trained, twin = scores["trained"], scores["random"]
