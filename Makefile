@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints test test-fast lint format bench gpu-check soak study
+.PHONY: install servers demo run stack up constraints test test-fast test-lowest lint format bench gpu-check soak study
 
 install: $(INSTALLED)
 
@@ -56,13 +56,27 @@ run: $(INSTALLED)
 	@test -n "$$CHECKPOINTS" -a -n "$$TILES" || { echo 'usage: make run CHECKPOINTS=DIR TILES=DIR' >&2; exit 2; }
 	@$(BIN)/histopick evaluate "$$CHECKPOINTS" --profile quick --tiles "$$TILES" --benchmark "tiles=$$TILES"
 
+# Many tests wait for a server or a worker, so two cores keep three of them going.
+TESTERS ?= $(if $(filter 1 2 3,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 test: $(INSTALLED) servers .venv/api/.installed
-	$(WITH_SERVERS) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
-		--no-loadscope-reorder
+	$(WITH_SERVERS) $(BIN)/pytest --numprocesses $(TESTERS) --dist loadfile --no-loadscope-reorder
 
 # These need no server, browser or worker.
 test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/unit
+
+# The library's tests, with each dependency at its lower bound. It downloads about 3 GB.
+LOWEST := .peers/lowest
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable '.[lightning,server,trainer]'
+	$(LOWEST)/bin/pip freeze --exclude-editable > $(LOWEST)/held.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/held.txt \
+		hydra-core hypothesis ipykernel nbclient openpyxl peft playwright pytest pytest-xdist webdataset
+	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile tests/unit tests/torch \
+		tests/integration/test_callbacks.py tests/integration/test_python.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -78,9 +92,10 @@ format: $(INSTALLED)
 # A benchmark is a module of perf/ or validation/. It writes JSON to .bench, and fails on a miss.
 BENCH = $(BIN)/python -m tools.bench $(if $(wildcard perf/$*.py),perf,validation).$*
 PERF := sweep in_place devices busy probes averaging importing reading packing eva maths overhead \
-	scale limits nuclei platform training held_out miso dashboard claims
+	scale limits nuclei platform training held_out miso dashboard claims watching
 # These, and bench-real_probes, read real data from HISTOPICK_TEST_DATA.
-SELECTION := real_curves simulated_runs computed_scores seeds
+SELECTION := real_curves short_runs simulated_runs computed_scores seeds budgets \
+	budget_on_a_real_run
 
 # One miss does not stop the others.
 bench:
@@ -97,6 +112,12 @@ bench-platform: $(INSTALLED) servers .peers/mlflow/bin/mlflow
 
 bench-eva: $(INSTALLED) .peers/eva/bin/eva
 	$(BIN)/python -m tools.bench perf.beside_eva .peers/eva/bin/eva
+
+bench-evas_scores: $(INSTALLED) .peers/eva/bin/eva
+	$(BENCH) .peers/eva/bin/eva
+
+bench-evas_splits: $(INSTALLED) .peers/eva/bin/eva
+	$(BENCH) .peers/eva/bin/python
 
 .peers/eva/bin/eva:
 	$(PYTHON) -m venv .peers/eva

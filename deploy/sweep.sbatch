@@ -21,8 +21,12 @@ if [[ -n "${SLURM_ARRAY_TASK_ID:-}" ]]; then
     set -- "$@" --shard "$SLURM_ARRAY_TASK_ID/${SHARDS:-$SLURM_ARRAY_TASK_COUNT}"
 fi
 
+# One task of an array has the array's own id, which would requeue them all.
+job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-${SLURM_JOB_ID:-}}
+
 # Slurm requeues a job that is preempted, but not one that reaches its time limit.
-trap 'kill "$!"; wait "$!" || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'kill "$!"; wait "$!" || true; scontrol requeue "$job"; exit' USR1
 trap 'kill "$!"; wait "$!"; exit' TERM
 
 histopick evaluate --in-place "$@" &

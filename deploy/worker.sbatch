@@ -19,8 +19,12 @@ set +a
 # The cache belongs on the node's own disk. The user's workers on one node share it.
 export HISTOPICK_HOME="${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/histopick-$(id -u)"
 
+# One task of an array has the array's own id, which would requeue them all.
+job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-${SLURM_JOB_ID:-}}
+
 # Slurm requeues a job that is preempted, but not one that reaches its time limit.
-trap 'kill "$!"; wait "$!" || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'kill "$!"; wait "$!" || true; scontrol requeue "$job"; exit' USR1
 trap 'kill "$!"; wait "$!"; exit' TERM
 
 # When it is stopped it hands its job back. Idle, it frees the GPU.

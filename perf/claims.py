@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy import func, insert, select, text
 
-from histopick_store import job_queue, tokens
+from histopick_store import access, job_queue
 from histopick_store.models import Job
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
-from histopick_worker.process import Reply
-from histopick_worker.supervisor import end_attempt
+from histopick_worker.supervisor import Reply, end_attempt
 from perf.timing import seconds
 from tools.folders import scratch_home
 from tools.servers import Servers, running_servers
@@ -30,7 +29,7 @@ class Cluster:
         self.store, self.claimed = Store(self.settings), []
         self.store.migrate()
         with self.store.transaction() as db:
-            teams = [tokens.team_named(db, f"team {number}") for number in range(TEAMS)]
+            teams = [access.team_named(db, f"team {number}") for number in range(TEAMS)]
             db.execute(insert(Job), [JOB | {"team_id": teams[n % TEAMS]} for n in range(queued)])
             db.execute(text("ANALYZE"))
 

@@ -26,9 +26,8 @@ import torch.nn.functional as F
 
 import histopick
 from histopick.datasets import synthetic
-from histopick.encoders.embedding import Embedder
-from histopick.encoders.placement import CPU, best_device
-from histopick.methods.neighbours import knn_labels
+from histopick.encoders.embedding import CPU, Embedder, best_device
+from histopick.methods.classifier import knn_labels
 from histopick.methods.slide import slide_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import SlideSettings

@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 
 import httpx2
+import numpy as np
 import openpyxl
+import pyarrow.parquet
 import torch
 from PIL import Image
 
@@ -79,6 +81,24 @@ def tables(folder: Path) -> None:
     command("A small spreadsheet that spans 17 billion cells", 2, "select", folder / "corners.xlsx")
 
 
+def parquet(folder: Path) -> None:
+    """Read 200 MB of scores, in a long table and in a wide one."""
+    reading = (
+        "import sys; from histopick.schemas.selections import TableOptions; "
+        "from histopick.tables.reading import read_table; read_table(sys.argv[1], TableOptions()); "
+        "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+    )
+    random = np.random.default_rng(0)
+    for columns in (9, 1000):
+        rows = int(JUST_BELOW * limits().max_table_bytes / 8 / (columns + 1))
+        scores = {f"b{n}_f1": random.random(rows) for n in range(columns)}
+        table = pyarrow.table({"epoch": np.arange(rows), **scores})
+        pyarrow.parquet.write_table(table, path := folder / "t.parquet", use_dictionary=False)
+        peak = 1024 * int(subprocess.check_output([sys.executable, "-c", reading, path]))
+        title = f"Memory to read Parquet of {columns} scores, over the limit on its size"
+        report(title, [peak / limits().max_table_bytes], "×", at_most=5)
+
+
 def images(folder: Path) -> None:
     for title, status, factor in (("just below", 0, JUST_BELOW), ("10 times over", 2, 10)):
         side = int((factor * limits().max_image_pixels) ** 0.5)
@@ -144,6 +164,7 @@ if __name__ == "__main__":
     with scratch_home() as folder:
         parts = {
             "tables": partial(tables, folder),
+            "parquet": partial(parquet, folder),
             "images": partial(images, folder),
             "checkpoints": partial(checkpoints, folder),
             "requests": requests,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from histopick.methods.linear_head import batch_size, fit_linear_head
+from histopick.methods.linear import batch_size, fit_linear_head
 from histopick.rank import rankme
 from histopick.schemas.settings import LinearSettings
 from perf.timing import ratios

@@ -7,8 +7,7 @@ import numpy as np
 
 from histopick.methods.nuclei import planning
 from histopick.methods.nuclei.paper import PaperSegmenter
-from histopick.methods.nuclei.samples import Samples
-from histopick.methods.nuclei.targets import offset_targets
+from histopick.methods.nuclei.samples import Samples, offset_targets
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
 from perf.footprint import peak_megabytes

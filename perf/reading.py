@@ -16,7 +16,7 @@ from tools.targets import report
 # Each waits at its end, so that its peak is not missed.
 READERS = {
     "loading": "import histopick; kept = histopick.encoders.load(path, 'teacher')",
-    "storing": "from histopick.encoders.checkpoint import read_checkpoint as read; "
+    "storing": "from histopick.checkpoints.checkpoint import read_checkpoint as read; "
     "read(path).save(path.parent / 'stored')",
 }
 SCRIPT = "import pathlib, sys, time; path = pathlib.Path(sys.argv[1]); {}; time.sleep(0.2)"

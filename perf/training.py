@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
 from histopick.datasets import synthetic
 from histopick.datasets.augment import multi_crop

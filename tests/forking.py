@@ -20,8 +20,8 @@ import threading
 
 MODULES = ("histopick_cli", "histopick_worker.child")
 PRELOADED = (
-    *("histopick_worker.evaluate", "histopick_worker.train", "histopick_worker.pooled"),
-    *("histopick_cli.embedded", "histopick.workflows.evaluation", "histopick.methods.linear"),
+    *("histopick_worker.evaluate", "histopick_worker.training", "histopick_worker.pooled"),
+    *("histopick_local.embedded", "histopick.workflows.evaluation", "histopick.methods.linear"),
     "histopick_store.blobs.s3",
 )
 READ_AT_THE_START = ("PYTHONPATH", "LD_PRELOAD", "OMP_NUM_THREADS")

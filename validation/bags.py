@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 
-from histopick.evaluation.config import resolve
+from histopick.evaluation.methods import resolve
 from histopick.methods.slide import slide_probe
 from histopick.schemas.datasets import Index
 from tools.folders import scratch_home

@@ -16,9 +16,8 @@ from histopick.methods.linear import linear_probe, predict
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import DEFAULT_REPEATS, LinearSettings
 from histopick.scores.classification import weighted_f1
-from histopick.tables.columns import make_columns
 from histopick.tables.companions import noise_columns
-from histopick.tables.table import MetricTable, Stated
+from histopick.tables.table import ScoreTable, Stated, make_columns
 
 CHECKPOINTS, SAMPLE, WIDTH = 12, 800, 24
 MEMORY = 0.8  # the correlation of a tile's noise from one checkpoint to the next
@@ -55,7 +54,7 @@ class Population:
         reduced = PCA(WIDTH, random_state=0).fit_transform(self.features)
         return reduced / reduced.std()
 
-    def measured(self, strengths: np.ndarray, seed: int) -> MetricTable:
+    def measured(self, strengths: np.ndarray, seed: int) -> ScoreTable:
         """Each checkpoint's score on one sample. Odd seeds have an official test split."""
         random = np.random.default_rng(seed)
         tiles = random.integers(len(self.labels), size=SAMPLE)
@@ -70,7 +69,7 @@ class Population:
         resampled = np.transpose([outcome.resampled for outcome in outcomes])
         repeated = np.transpose([outcome.repeated for outcome in outcomes])
         values = {"probe_f1": scores} | noise_columns("probe_f1", scores, resampled, repeated)
-        return MetricTable(list(range(1, CHECKPOINTS + 1)), make_columns(values, Stated()))
+        return ScoreTable(list(range(1, CHECKPOINTS + 1)), make_columns(values, Stated()))
 
     def true_score(self, strength: float) -> float:
         random = np.random.default_rng(0)  # the same for all, so that differences are precise

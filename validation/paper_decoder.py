@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.discovery import find_one_checkpoint
+from histopick.checkpoints.checkpoint import read_checkpoint
+from histopick.checkpoints.discovery import find_one_checkpoint
 from histopick.methods.nuclei import instances, planning
 from histopick.methods.nuclei.paper import PaperSegmenter
 from histopick.methods.nuclei.samples import Samples

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histopick.schemas.selections import Recommendation
-from histopick.tables.columns import make_columns
-from histopick.tables.table import MetricTable, Stated
+from histopick.tables.table import ScoreTable, Stated, make_columns
 
 EPOCHS = np.arange(1, 57) * 5
 # The peak, what is lost by the end, the noise, and where the peak lies as a share of the run.
@@ -61,10 +60,10 @@ def flat(seed: int, tasks: int, checkpoints: int, noise: float) -> dict[str, np.
     return {"epoch": EPOCHS[:checkpoints]} | {f"task{n}_f1": row for n, row in enumerate(scores)}
 
 
-def as_table(columns: dict[str, np.ndarray]) -> MetricTable:
+def as_table(columns: dict[str, np.ndarray]) -> ScoreTable:
     """Without the time that reading takes."""
     metrics = {name: column for name, column in columns.items() if name != "epoch"}
-    return MetricTable(columns["epoch"].tolist(), make_columns(metrics, Stated()))
+    return ScoreTable(columns["epoch"].tolist(), make_columns(metrics, Stated()))
 
 
 def against_the_truth(

@@ -18,8 +18,8 @@ from rich.table import Table
 from rich.text import Text
 
 from histopick._utils.reporting import Progress, Reporter
+from histopick._utils.text import duration
 from histopick.errors import InputError
-from histopick.selection.wording import duration
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from histopick.render import pages
 from histopick.schemas.common import Page, from_reply
 from histopick.schemas.teams import Identity
-from histopick_store.web.routing import TOKEN_COOKIE
+from histopick_store.web import TOKEN_COOKIE
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -14,11 +14,10 @@ from histopick.schemas.readings import Reading, detected_in
 from histopick.schemas.runs import CheckpointUpdate
 from histopick.schemas.settings import DEFAULT_REPEATS, EncoderSettings
 from histopick.schemas.suites import Suite
-from histopick_registry.sending import read_index
+from histopick_registry.transfers import read_index
 from histopick_store.access import Scope
 from histopick_store.database import insert
 from histopick_store.models import Checkpoint, Evaluation, Metric, Run, Score, StoredSpec
-from histopick_store.pools import default_pool
 from histopick_store.reconcile import reconcile
 from histopick_store.results import colliding, computed_names
 
@@ -33,11 +32,10 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
         return read_index(scope, datasets[name].team_id, manifests[name])
 
     run.repeats = run.repeats or DEFAULT_REPEATS
-    run.pool = suite.settings().pool or run.pool or default_pool(scope.caller.store.settings)
-    settled, run.precision = suite.with_pinned_defaults(
-        run.pool, run.repeats, mixed_precision=run.mixed_precision
-    )
-    run.warnings = review(settled, manifests, index_of)
+    pool = run.pool or scope.caller.store.default_pool
+    resolved = planning.resolve_suite(suite, manifests, pool, run.repeats)
+    run.pool, run.precision = resolved.pool, resolved.precision
+    run.warnings = review(resolved.suite, manifests, index_of)
     if run.training and suite.tiles:
         trained_on = Manifest.model_validate(run.training.dataset.manifest).training_shards
         if overlap(trained_on, manifests[suite.tiles].shards):
@@ -54,7 +52,7 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
 
     run.evaluations.clear()
     db.flush()
-    for planned in planning.plan(settled, manifests, run.precision):
+    for planned in resolved.evaluations:
         digest, spec = planned.protocol.digest, planned.protocol.model_dump(mode="json")
         db.execute(insert(db, StoredSpec).values(digest=digest, spec=spec).on_conflict_do_nothing())
         run.evaluations.append(
@@ -64,6 +62,8 @@ def apply_suite(scope: Scope, run: Run, suite: Suite) -> None:
                 protocol=db.get_one(StoredSpec, digest),
                 stored_scoring=planned.scoring.model_dump(),
                 votes=planned.votes,
+                is_held_out=planned.is_held_out,
+                sample_of=planned.sample_of,
                 work=planned.work,
             )
         )

@@ -10,11 +10,11 @@ from histopick.errors import UnavailableError, with_cause
 from histopick_store import job_queue
 from histopick_store.database import now
 from histopick_store.gc import collect
+from histopick_store.job_queue import forget_dead_workers
 from histopick_store.logs import log
 from histopick_store.models import Run
 from histopick_store.reconcile import reconcile_wholly
 from histopick_store.store import Store
-from histopick_store.workers import forget_dead_workers
 
 COLLECT_EVERY_SECONDS = 3600
 # SQLite queues nobody: those who wait for its lock only try again, at most 0.1 s apart.

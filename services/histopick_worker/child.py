@@ -25,15 +25,15 @@ from histopick_store.job_queue import Claim, LostClaimError
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_worker.attempt import Attempt, free_gpu_memory
-from histopick_worker.process import Reply, Setup
+from histopick_worker.supervisor import Reply, Setup
 
 # Named, since importing one takes seconds, and may fail.
 HANDLERS: dict[JobKind, str] = {
     "evaluate": "histopick_worker.evaluate:evaluate",
     "embed": "histopick_worker.evaluate:embed",
-    "miso": "histopick_worker.miso:miso",
+    "miso": "histopick_worker.training:miso",
     "tile": "histopick_worker.tile:tile",
-    "train": "histopick_worker.train:train",
+    "train": "histopick_worker.training:train",
 }
 WARM_SECONDS = 5  # for which a model stays loaded when no job comes
 

@@ -3,29 +3,34 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
+import torch
 from sqlalchemy import select
 from sqlalchemy.orm import Session
+from torch import nn
 
 from histopick._utils.arrays import npy_bytes
 from histopick._utils.files import digest_of
+from histopick.checkpoints.opening import open_in_place, open_stored
 from histopick.datasets.packed import PackedDataset
-from histopick.encoders.placement import worker_device
+from histopick.encoders.embedding import Embedder, worker_device
+from histopick.encoders.features import Features
+from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import DamagedError, HistopickError
 from histopick.evaluation.result_files import ResultFiles, StoredResult
-from histopick.evaluation.task import Task
+from histopick.evaluation.task import Model, Task
 from histopick.methods.slide import embed_slide
 from histopick.schemas.datasets import Manifest
-from histopick.schemas.settings import Pool
+from histopick.schemas.readings import ReadOptions
+from histopick.schemas.settings import EncoderSettings, Pool, Precision
 from histopick.schemas.suites import EvaluationSpec
 from histopick_store import job_queue, models
-from histopick_store.blobs.catalogue import hold
-from histopick_store.models import Job
-from histopick_store.result_store import add_result, has_result, put_artifacts
-from histopick_store.specs import BAG, EvaluateSpec
+from histopick_store.blobs import hold
+from histopick_store.models import BAG, EvaluateSpec, Job
+from histopick_store.results import add_result, has_result, put_artifacts
 from histopick_worker.attempt import Attempt
-from histopick_worker.models import model_of
 
 
 def evaluate(attempt: Attempt) -> None:
@@ -114,3 +119,57 @@ def _save(attempt: Attempt, team: int, result: StoredResult, summary: str) -> No
     with attempt.transaction() as (db, job):
         add_result(db, team, result, artifacts)
         job_queue.write_log(db, job, summary)
+
+
+def model_of(
+    attempt: Attempt, weights: str, protocol: EvaluationSpec
+) -> tuple[Model, list[str], str]:
+    """Load the model, and return it with the warnings of its reading and what to call it."""
+    with attempt.transaction() as (db, job):
+        row = db.get_one(models.Checkpoint, job.checkpoint_id)
+        run = db.get_one(models.Run, row.run_id)
+    label = row.file or f"{run.at(row.epoch)}"
+    if row.in_place and row.place:  # its row has the warnings
+        checkpoint, warnings = (
+            open_in_place(row.place, weights, row.how_read, run.reader_version),
+            [],
+        )
+    else:
+        file = attempt.store.blobs.local_path(job.team_id, weights)
+        options = ReadOptions(model=protocol.model, key=protocol.key, version=run.reader_version)
+        checkpoint = open_stored(file, label, options)
+        warnings = checkpoint.reading.warnings(protocol.encoder)
+    branch = checkpoint.chosen(protocol.branch)
+    if isinstance(branch.outline, Features):
+        return branch.load(), warnings, label
+    how = protocol.model_dump(mode="json", include={"branch", "model", "key"})
+    return _Lazy(branch, [weights, run.reader_version, how], attempt.warm), warnings, label
+
+
+@dataclass
+class _Lazy:
+    """No tensor is read for a job whose features are all cached."""
+
+    branch: Branch
+    identity: object
+    warm: dict[str, object]
+
+    @property
+    def name(self) -> str:
+        return self.branch.outline.name
+
+    def embedder(
+        self, overrides: EncoderSettings, precision: Precision, device: torch.device
+    ) -> Embedder:
+        key = digest_of([self.identity, overrides.model_dump(), precision, str(device)])
+        if not isinstance(embedder := self.warm.get(key), Embedder):
+            self.warm.clear()
+            embedder = self.warm[key] = self._weights.embedder(overrides, precision, device)
+        return embedder
+
+    def head(self) -> nn.Module | None:
+        return self._weights.head() if self.branch.outline.head_tensors else None
+
+    @cached_property
+    def _weights(self) -> EncoderWeights | Features:
+        return self.branch.load()

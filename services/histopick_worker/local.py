@@ -15,8 +15,8 @@ from histopick._utils.devices import Device, default_device
 from histopick._utils.files import digest_of
 from histopick.errors import DeviceError, HistopickError, UnavailableError
 from histopick_store import job_queue
+from histopick_store.job_queue import live_workers
 from histopick_store.store import Store
-from histopick_store.workers import live_workers
 from histopick_worker.worker import Worker, pools_of
 
 # Other processes queue jobs too, and their wake-ups do not reach this one.

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from histopick.datasets.slide import open_slide
-from histopick.schemas.slides import COORDINATES, THUMBNAIL, Coordinates, Regions, Tiling
+from histopick.schemas.datasets import COORDINATES, THUMBNAIL, Coordinates, Regions, Tiling
 from histopick.slides.tiling import tile_slide
 from histopick_worker.attempt import Attempt
 

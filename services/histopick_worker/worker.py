@@ -20,14 +20,11 @@ from histopick._utils.devices import Device
 from histopick.errors import UnavailableError
 from histopick.schemas.jobs import EVALUATING, POOLS
 from histopick_store import job_queue
-from histopick_store.database import now
-from histopick_store.job_queue import Claim
+from histopick_store.database import now, require_current
+from histopick_store.job_queue import Claim, announce
 from histopick_store.models import Job
-from histopick_store.schema import require_current
 from histopick_store.store import Store
-from histopick_store.workers import announce
-from histopick_worker.process import Reply, Setup
-from histopick_worker.supervisor import Supervisor
+from histopick_worker.supervisor import Reply, Setup, Supervisor
 
 LOOK_EVERY_SECONDS = 0.5
 NEAR_THE_END = 50_000  # forward passes: about 15 s of a ViT-L on an H100, enough to load the next

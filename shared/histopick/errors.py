@@ -8,6 +8,7 @@ class HistopickError(Exception):
     """Work failed for a reason that the message explains."""
 
     http_status: ClassVar[int] = 500
+    problem_type: ClassVar[str] = "about:blank"  # as RFC 9457 has it
 
 
 class InputError(HistopickError, ValueError):
@@ -22,6 +23,12 @@ class ForbiddenError(InputError):
 
 class NotFoundError(InputError):
     http_status = 404
+
+
+class NoSuchRunError(NotFoundError):
+    """No run that the caller may see has that id."""
+
+    problem_type = "/problems/no-such-run"
 
 
 class ConflictError(InputError):
@@ -65,6 +72,8 @@ def from_os_error(error: OSError, place: object = None) -> HistopickError:
     place = place or error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFullError.at(place)
+    if error.errno in (errno.EFBIG, errno.EROFS):  # only a write fails so
+        return HistopickError(f"{place} could not be written: {error.strerror}.")
     if error.errno in (errno.EMFILE, errno.ENOMEM):
         return HistopickError(f"{error.strerror}. Raise this process's limit (ulimit).")
     return InputError(f"{place}: {error.strerror or error}. Check the path and its permissions.")

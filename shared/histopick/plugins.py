@@ -7,8 +7,8 @@ from histopick.datasets.measurements import numbers
 from histopick.datasets.splits import repeated_splits
 from histopick.errors import InputError
 from histopick.evaluation.methods import Method
-from histopick.schemas.charts import Chart
 from histopick.schemas.datasets import Index
+from histopick.schemas.runs import Chart
 from histopick.schemas.settings import RepeatSettings, SampleSettings, SplitSettings
 from histopick.scores.neighbours import nearest
 from histopick.scores.outcome import Outcome

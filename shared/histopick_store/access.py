@@ -4,20 +4,27 @@ A row is its team's. A run or dataset may be lab-wide, which lets other teams re
 caller may not see does not exist for them.
 """
 
+import hashlib
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar, get_args
 
-from sqlalchemy import ColumnElement, Select, insert, select
+from sqlalchemy import ColumnElement, Select, bindparam, exists, select
 from sqlalchemy.orm import Session
 
-from histopick.errors import ConflictError, ForbiddenError, NotFoundError
+from histopick.errors import ConflictError, ForbiddenError, NoSuchRunError, NotFoundError
 from histopick.schemas.teams import TokenRole
-from histopick_store.models import Dataset, Event, Job, Run, Token
+from histopick_store.database import insert
+from histopick_store.models import Dataset, Event, Job, Run, Team, Token
 from histopick_store.store import Store
 
 Owned = TypeVar("Owned", Dataset, Event, Job, Run, Token)
+LOCAL_TEAM = "local"
+_LIVE_TOKEN = select(Token.id, Token.team_id, Token.role, Token.name).where(
+    Token.hash == bindparam("hash"), Token.revoked_at.is_(None)
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,8 @@ class Scope:
     def get(self, table: type[Owned], row_id: int) -> Owned:
         row = self.db.scalar(self.visible(table).where(table.id == row_id))
         if row is None:
-            raise NotFoundError(f"{table.__name__} {row_id} does not exist.")
+            error = NoSuchRunError if table is Run else NotFoundError
+            raise error(f"{table.__name__} {row_id} does not exist.")
         return row
 
     def to_change(self, table: type[Owned], row_id: int) -> Owned:
@@ -96,4 +104,42 @@ class Scope:
 
     def record(self, change: str) -> None:
         event = {"team_id": self.team_id, "actor": self.caller.name, "change": change}
-        self.db.connection().execute(insert(Event).inline(), event)
+        self.db.connection().execute(insert(self.db, Event).inline(), event)
+
+
+def team_named(db: Session, name: str) -> int:
+    """Return a team's id. The team is made if it is new."""
+    db.execute(insert(db, Team).values(name=name).on_conflict_do_nothing())
+    return db.scalars(select(Team.id).filter_by(name=name)).one()
+
+
+def issue(db: Session, team_id: int, role: TokenRole, name: str) -> tuple[Token, str]:
+    secret = f"hp_{secrets.token_urlsafe(32)}"
+    db.add(token := Token(team_id=team_id, role=role, name=name, hash=_hash(secret)))
+    db.flush()
+    return token, secret
+
+
+def any_made(db: Session) -> bool:
+    return bool(db.scalar(select(exists(Token))))
+
+
+def local_caller(store: Store) -> Caller:
+    """Return the owner of a home."""
+    with store.transaction() as db:
+        return Caller(store, team_named(db, LOCAL_TEAM), "admin", "the home's owner")
+
+
+def authenticate(store: Store, secret: str | None) -> Caller | None:
+    with store.transaction() as db:
+        token = db.connection().execute(_LIVE_TOKEN, {"hash": _hash(secret or "")}).first()
+    return token and Caller(store, token.team_id, token.role, f"token {token.id} ({token.name})")
+
+
+def matches(given: str | None, secret: str) -> bool:
+    return secrets.compare_digest(_hash(given or ""), _hash(secret))
+
+
+def _hash(secret: str) -> str:
+    # 256 random bits need neither a salt nor a slow hash.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,14 +1,18 @@
-"""Connect to SQLite or PostgreSQL, and say plainly what went wrong with either."""
+"""Connect to SQLite or PostgreSQL, keep its schema current, and say plainly what went wrong."""
 
 import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from sqlalchemy import (
     URL,
     Connection,
@@ -20,6 +24,7 @@ from sqlalchemy import (
     func,
     make_url,
     select,
+    text,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
@@ -45,6 +50,7 @@ _POSTGRESQL_TROUBLE = {
     "57014": "took longer than HISTOPICK_REQUEST_SECONDS",
 }
 LEAST_SQLITE = (3, 35)  # for RETURNING
+MIGRATION_LOCK = 0x686973746F  # any number that other programs do not lock
 
 
 def connect(settings: StoreSettings) -> Engine:
@@ -151,3 +157,41 @@ def connect_sqlite(path: Path) -> Engine:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     return engine
+
+
+def migrate(connection: Connection) -> None:
+    if connection.dialect.name == "postgresql":
+        connection.execute(text("SET LOCAL statement_timeout = 0"))
+        connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": MIGRATION_LOCK})
+    if not _is_current(connection):
+        config = _config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")
+
+
+def require_current(connection: Connection) -> None:
+    if not _is_current(connection):
+        raise InputError(
+            "The database is new or of an older format. Run `histopick admin migrate`."
+        )
+
+
+def _is_current(connection: Connection) -> bool:
+    scripts = _scripts()
+    current = MigrationContext.configure(connection).get_current_revision()
+    if current not in {None, *(script.revision for script in scripts.walk_revisions())}:
+        raise InputError(
+            f"A newer histopick wrote this database (format {current}). Upgrade histopick."
+        )
+    return current == scripts.get_current_head()
+
+
+@cache
+def _scripts() -> ScriptDirectory:
+    return ScriptDirectory.from_config(_config())
+
+
+def _config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", "histopick_migrations:.")
+    return config

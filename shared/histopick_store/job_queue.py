@@ -6,17 +6,17 @@ A claim is a job's id with its attempt number. Every write by a worker checks bo
 that lost its job, to a cancel or an expired lease, can change nothing.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import func, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from histopick.errors import ConflictError
 from histopick.schemas.jobs import ACTIVE_STATES
-from histopick_store.database import now
-from histopick_store.models import Job, Run, Team
+from histopick_store.database import insert, now
+from histopick_store.models import Job, Run, Team, Worker
 from histopick_store.settings import StoreSettings
 from histopick_store.store import wake_after_commit
 
@@ -54,7 +54,8 @@ def claim(
 ) -> Claim | None:
     """Take the oldest job of the team that has the fewest running, and then has waited longest.
 
-    If that one does not suit, none is taken, so that no job is passed over.
+    A job of the same run with less delay goes in its place. If that one does not suit,
+    none is taken, so that no job is passed over.
     """
     running = select(func.count()).where(
         Job.state == "running", Job.pool.in_(pools), Job.team_id == Team.id
@@ -70,8 +71,12 @@ def claim(
         queues += [(*row, pool) for row in rows if row[2] is not None]
 
     for *_, team, pool in sorted(queues):
-        waiting = select(Job).filter_by(state="queued", pool=pool, team_id=team).order_by(Job.id)
-        if job := db.scalar(waiting.limit(1).with_for_update(skip_locked=True, key_share=True)):
+        waiting = select(Job).filter_by(state="queued", pool=pool, team_id=team).limit(1)
+        waiting = waiting.with_for_update(skip_locked=True, key_share=True)
+        if job := db.scalar(waiting.order_by(Job.id)):
+            if job.delay:
+                sooner = waiting.where(Job.run_id == job.run_id, Job.delay < job.delay)
+                job = db.scalar(sooner.order_by(Job.delay, Job.id)) or job
             if not suits(job):
                 return None
             job.state, job.attempt, job.error = "running", job.attempt + 1, None
@@ -168,3 +173,20 @@ def reclaim(db: Session, is_dead: Callable[[str], bool]) -> None:
     for job in db.scalars(select(Job).filter_by(state="running")).all():
         if is_dead(job.worker or ""):
             requeue(db, job, "Its process ended; queued again.")
+
+
+def announce(db: Session, name: str, pools: Collection[str], *, busy: bool, seconds: float) -> None:
+    """Count the worker as alive for so many seconds."""
+    row = {"pools": list(pools), "busy": busy, "expected_by": now(db) + timedelta(seconds=seconds)}
+    new = insert(db, Worker).values(name=name, **row)
+    db.execute(new.on_conflict_do_update(index_elements=[Worker.name], set_=row))
+
+
+def live_workers(db: Session) -> Sequence[Worker]:
+    return db.scalars(
+        select(Worker).where(Worker.expected_by > now(db)).order_by(Worker.name)
+    ).all()
+
+
+def forget_dead_workers(db: Session) -> None:
+    db.execute(delete(Worker).where(Worker.expected_by < now(db)))

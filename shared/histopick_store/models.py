@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
+from pydantic import BaseModel
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -21,16 +22,17 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from histopick.schemas.common import Axis, Position
 from histopick.schemas.jobs import JobKind, JobState
-from histopick.schemas.locations import Location
-from histopick.schemas.readings import READER_VERSION, Reading
-from histopick.schemas.selections import AliasName, Axis, Direction, Role
+from histopick.schemas.readings import READER_VERSION, Location, Reading
+from histopick.schemas.selections import AliasName, Direction, Role
 from histopick.schemas.settings import Pool, Precision
-from histopick.schemas.suites import HELD_OUT, Scoring
+from histopick.schemas.suites import Budget, Scoring
 from histopick.schemas.teams import TokenRole, Visibility
 
 # Without it SQLite reuses a deleted row's id, and an old id would name something new.
 _FRESH_IDS = {"sqlite_autoincrement": True}
+BAG = "bag.npy"  # the artifact of an `embed` job
 
 
 class UtcDateTime(TypeDecorator[datetime]):
@@ -139,7 +141,6 @@ class Run(Base):
     pool: Mapped[Pool | None] = mapped_column(String(16))
     precision: Mapped[Precision | None] = mapped_column(String(16))
     repeats: Mapped[int | None]  # where its config states none; kept when our default changes
-    mixed_precision: Mapped[bool] = mapped_column(default=True, server_default=false())  # likewise
     stated_axis: Mapped[Axis | None] = mapped_column(String(16))  # by its first table
     reader_version: Mapped[int] = mapped_column(default=READER_VERSION, server_default="1")
     warnings: Mapped[list[str]] = mapped_column(default=list)
@@ -156,14 +157,22 @@ class Run(Base):
     )
 
     @property
-    def budget(self) -> int:
+    def budget(self) -> Budget:
         """Return the suite's budget, or 0 if there is none."""
-        return int((self.suite or {}).get("budget", 0))
+        budget: Budget = (self.suite or {}).get("budget", 0)
+        return budget
+
+    @property
+    def is_trained(self) -> bool:
+        return self.training.finished if self.training else not self.in_training
 
     @property
     def axis(self) -> Axis:
         """Return what the `epoch` of its checkpoints counts."""
         return self.stated_axis or "epoch"
+
+    def at(self, epoch: int) -> Position:
+        return Position(self.axis, epoch)
 
 
 class Training(Base):
@@ -197,6 +206,7 @@ class Checkpoint(Base):
     in_place: Mapped[bool] = mapped_column(server_default=false())  # no blob holds its weights
     pruned: Mapped[bool] = mapped_column(server_default=false())  # its scores stay
     in_budget: Mapped[bool] = mapped_column(server_default=false())
+    is_screened: Mapped[bool] = mapped_column(server_default=false())  # before it is in the budget
     created_at: Mapped[datetime] = _now()
 
     @property
@@ -242,6 +252,8 @@ class Evaluation(Base):
     protocol_digest: Mapped[str] = mapped_column(ForeignKey("protocols.digest"))
     stored_scoring: Mapped[dict[str, Any]] = mapped_column("scoring", server_default="{}")
     votes: Mapped[bool]
+    is_held_out: Mapped[bool] = mapped_column(server_default=false())
+    sample_of: Mapped[str | None]  # the benchmark that it screens candidates for
     work: Mapped[dict[str, Any]]
 
     dataset: Mapped[Dataset] = relationship()
@@ -252,12 +264,13 @@ class Evaluation(Base):
         return Scoring.model_validate(self.stored_scoring)
 
     @property
-    def metric_names(self) -> dict[str, str]:
-        return self.scoring.metric_names(self.name, self.votes)
+    def decides(self) -> bool:
+        """Tell whether the recommendation waits for it."""
+        return self.scoring.role != "rank" and bool(self.votes or self.sample_of)
 
     @property
-    def is_held_out(self) -> bool:
-        return self.name.startswith(HELD_OUT)
+    def metric_names(self) -> dict[str, str]:
+        return self.scoring.metric_names(self.name, is_extra=not (self.votes or self.is_held_out))
 
 
 class Result(Base):
@@ -317,6 +330,7 @@ class Job(Base):
     title: Mapped[str]
     key: Mapped[str | None]  # jobs with the same key have the same outcome
     affects_pick: Mapped[bool] = mapped_column("decisive", default=False)
+    delay: Mapped[int] = mapped_column(server_default="0")  # its run's jobs with less go first
     inputs: Mapped[list[str]] = mapped_column(default=list)  # blobs that it alone refers to
     pool: Mapped[str]
     spec: Mapped[dict[str, Any]]
@@ -361,3 +375,14 @@ class Selection(Base):
     run_id: Mapped[int] = _owned_by("runs.id", index=True)
     document: Mapped[dict[str, Any]]
     created_at: Mapped[datetime] = _now()
+
+
+class EvaluateSpec(BaseModel):
+    """One checkpoint on one dataset, for every evaluation that it still lacks there."""
+
+    weights: str
+    dataset_id: int
+    protocols: dict[str, str]  # an evaluation's name to its protocol's digest
+    # For the slide task: an `embed` job takes one slide, and its `evaluate` job all their bags.
+    slide: int | None = None
+    bags: list[str] = []

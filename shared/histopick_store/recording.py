@@ -9,13 +9,14 @@ from sqlalchemy import update as sql_update
 from sqlalchemy.orm import Session
 
 from histopick._utils.text import truncated_list
-from histopick.errors import ConflictError, InputError
+from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate, MetricImport
 from histopick.schemas.selections import Direction, Role
-from histopick_store.blobs.catalogue import hold, require
+from histopick.schemas.training import TrainingUpdate
+from histopick_store.blobs import hold, release, require
 from histopick_store.database import now
-from histopick_store.models import Alias, Checkpoint, Metric, Run, Score
+from histopick_store.models import Alias, Checkpoint, Metric, Run, Score, Training
 from histopick_store.reconcile import reconcile
 from histopick_store.results import colliding
 
@@ -50,7 +51,7 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
     elif update.weights and checkpoint.weights not in (None, update.weights):
         if not update.replace:
             raise ConflictError(
-                f"Run {run.name} already has other weights for {run.axis} {epoch} "
+                f"Run {run.name} already has other weights for {run.at(epoch)} "
                 f"({checkpoint.file or checkpoint.weights}). If training was restarted, drop the "
                 "old epochs with `histopick run rewind`, or set `replace`; "
                 "if this is another run, give it another name."
@@ -301,3 +302,24 @@ def _metric_ids(
                 f"roles: run {run.name} has no reported metric {name!r} that can vote."
             )
     return metrics
+
+
+def training_of(run: Run) -> Training:
+    if run.training is None:
+        raise NotFoundError(f"histopick does not train run {run.name}.")
+    return run.training
+
+
+def record_training(db: Session, run: Run, update: TrainingUpdate) -> None:
+    """Record the progress, under the caller's lock of the run. Repeating it is harmless."""
+    training = training_of(run)
+    if training.state not in (update.previous, update.state):
+        raise ConflictError(
+            f"Another process is training run {run.name} too, and has saved step "
+            f"{training.step:,}. Let only one go on."
+        )
+    require(db, run.team_id, [update.state], "state")
+    release(db, run.team_id, {update.previous or ""} - {update.state})
+    training.state, training.step, training.finished = update.state, update.step, update.finished
+    if update.checkpoint:
+        record_epoch(db, run, update.checkpoint.epoch, update.checkpoint)

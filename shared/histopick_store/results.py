@@ -8,21 +8,23 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import Session, undefer
 
 from histopick._utils.arrays import Array
 from histopick._utils.text import listed
 from histopick.errors import InputError
+from histopick.evaluation.result_files import StoredResult
+from histopick.schemas.common import Notice
 from histopick.schemas.readings import Reading
 from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import EvaluationSpec, Suite
 from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick.tables import companions, names
-from histopick.tables.columns import make_columns, with_options
-from histopick.tables.table import MetricTable
-from histopick_store.models import Checkpoint, Job, Metric, Result, Run, Score
-from histopick_store.specs import EvaluateSpec
+from histopick.tables.table import ScoreTable, make_columns, with_options
+from histopick_store.blobs import Blobs
+from histopick_store.database import insert
+from histopick_store.models import Checkpoint, EvaluateSpec, Job, Metric, Result, Run, Score
 
 
 def results_of(
@@ -52,7 +54,7 @@ def colliding(run: Run, reported: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(reported) if names.key(name) in taken]
 
 
-def run_table(db: Session, run: Run, options: TableOptions | None = None) -> MetricTable:
+def run_table(db: Session, run: Run, options: TableOptions | None = None) -> ScoreTable:
     if options and options.axis not in (None, run.axis):
         raise InputError(f"Run {run.name} was recorded by {run.axis}, so it has no other axis.")
     columns = (
@@ -67,14 +69,15 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Met
     )
     rows = db.execute(select(*columns).filter_by(run_id=run.id).order_by(Checkpoint.epoch)).all()
     ids, epochs, losses, files, weights, *_ = zip(*rows, strict=True) if rows else [()] * 5
-    table = MetricTable(
+    table = ScoreTable(
         epochs=list(epochs),
         columns={},
         axis=run.axis,
         files={epoch: file for epoch, file in zip(epochs, files, strict=True) if file},
         weights={epoch: digest for epoch, digest in zip(epochs, weights, strict=True) if digest},
-        warnings=[*run.warnings, *_reading_warnings(run, [row.reading for row in rows])],
     )
+    table.notices += (Notice("suite", warning) for warning in run.warnings)
+    table.notices += _reading_warnings(run, [row.reading for row in rows])
     values: dict[str, Array] = {}
     if any(loss is not None for loss in losses):
         values["loss"] = np.array(losses, float)
@@ -108,14 +111,16 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Met
             resampled=resampled,
             repeated=repeated,
         )
-    table.warnings = list(dict.fromkeys(table.warnings))
+    voting = (c for c in table.columns.values() if c.role != "ignored" and c.protocol)
+    table.is_searched = run.budget == "auto" and not all(c.known.all() for c in voting)
+    table.notices = list(dict.fromkeys(table.notices))
     return table
 
 
 def _add_computed(
     db: Session,
     run: Run,
-    table: MetricTable,
+    table: ScoreTable,
     values: dict[str, Array],
     unasked: dict[int, str],
 ) -> dict[str, list[Result | None]]:
@@ -138,7 +143,7 @@ def _add_computed(
                 if result and WORST_SITE in result.scores:
                     table.sites[epoch, name] = result.details[BY_SITE]
                 table.gaps[epoch, name] = "(not finite)" if result else cause or "yet"
-        table.warnings += _result_warnings(evaluation.name, filter(None, found))
+        table.notices += _result_warnings(evaluation.name, filter(None, found))
     values |= extras
     branches = {result.variant.partition(" ")[0] for result in results.values()}
     table.branch = listed(sorted(branches - {"model"} or branches)) or None  # a start has only that
@@ -160,18 +165,21 @@ def _shared_datasets(run: Run, values: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def _reading_warnings(run: Run, stored: Iterable[dict[str, Any] | None]) -> Iterator[str]:
+def _reading_warnings(run: Run, stored: Iterable[dict[str, Any] | None]) -> Iterator[Notice]:
     every = [json.dumps(each | {"source": None}) for each in stored if each]
     readings = [Reading.model_validate_json(each) for each in dict.fromkeys(every)]
     overrides = (
         Suite.model_validate(run.suite).settings().encoder if run.suite and readings else None
     )
     for reading in readings:
-        yield from reading.warnings(overrides, Reading.model_validate_json(every[-1]))
+        yield from reading.notices(overrides, Reading.model_validate_json(every[-1]))
     if len({reading.architecture for reading in readings} - {None}) > 1:
         yield (
-            "This run's checkpoints were not all read as the same architecture, so their scores "
-            "may differ for that reason. Compare the files with `histopick inspect`."
+            Notice(
+                "unlike_architectures",
+                "This run's checkpoints were not all read as the same architecture, so their "
+                "scores may differ for that reason. Compare the files with `histopick inspect`.",
+            )
         )
 
 
@@ -191,22 +199,25 @@ def _causes_of_gaps(db: Session, run: Run) -> dict[tuple[int, str], str]:
     }
 
 
-def _result_warnings(name: str, results: Iterable[Result]) -> list[str]:
+def _result_warnings(name: str, results: Iterable[Result]) -> list[Notice]:
     warnings, variants = [], set()
     for result in results:
-        warnings += result.warnings
+        warnings += [Notice("result", warning) for warning in result.warnings]
         variants.add(result.variant)
     branches = {variant.partition(" ")[0] for variant in variants} - {"model"}
     if len(branches) > 1 or len({variant.partition(" ")[2] for variant in variants}) > 1:
         warnings.append(
-            f"{name} was not measured alike on every checkpoint ({', '.join(sorted(variants))}), "
-            "because the files differ in what they hold."
+            Notice(
+                "unlike_variants",
+                f"{name} was not measured alike on every checkpoint "
+                f"({', '.join(sorted(variants))}), because the files differ in what they hold.",
+            )
         )
     return warnings
 
 
 def _add_reported(
-    db: Session, run: Run, table: MetricTable, columns: dict[str, Array], positions: dict[int, int]
+    db: Session, run: Run, table: ScoreTable, columns: dict[str, Array], positions: dict[int, int]
 ) -> None:
     metrics = db.scalars(select(Metric).filter_by(run_id=run.id).order_by(Metric.id)).all()
     values = {metric.id: [math.nan] * len(positions) for metric in metrics}
@@ -223,3 +234,22 @@ def _add_reported(
                 table.stated.roles[metric.name] = metric.role
             if metric.direction:
                 table.stated.directions[metric.name] = metric.direction
+
+
+def has_result(db: Session, team: int, weights: str, protocol: str) -> bool:
+    return db.get(Result, (team, weights, protocol)) is not None
+
+
+def put_artifacts(blobs: Blobs, team: int, result: StoredResult) -> dict[str, str]:
+    """Store the artifacts before the transaction that adds the result, since each takes its own."""
+    return {name: blobs.put(team, content) for name, content in result.files.items()}
+
+
+def add_result(db: Session, team: int, result: StoredResult, artifacts: dict[str, str]) -> None:
+    row = result.model_dump(exclude={"format", "pool"}) | {"team_id": team, "artifacts": artifacts}
+    db.execute(insert(db, Result).values(row).on_conflict_do_nothing())
+
+
+def with_weights(run: Run) -> Select[Checkpoint]:
+    stored = select(Checkpoint).filter_by(run_id=run.id, pruned=False)
+    return stored.where(Checkpoint.weights.is_not(None))

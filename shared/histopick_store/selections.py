@@ -5,15 +5,17 @@ from collections.abc import Iterator, Mapping
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from histopick.schemas.common import Notice
 from histopick.schemas.jobs import STOPPED_STATES
-from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOptions
+from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOptions, WorkDone
 from histopick.selection.advice import WHILE_PROVISIONAL
 from histopick.selection.selecting import make_selection
+from histopick.selection.summary import on_stopped
 from histopick.selection.verdict import choose
-from histopick.selection.wording import on_stopped
 from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table
+from histopick_store.searching import work_done
 
 
 def selection_of(
@@ -25,9 +27,9 @@ def selection_of(
     selection.run, selection.branch, selection.provisional = run.name, table.branch, provisional
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
-    selection.stopped = _stopped(db, run)
+    selection.stopped, selection.work = _stopped(db, run), work_done(db, run)
     _vet_files(db, run, selection)
-    selection.warnings += _caveats(run, selection)
+    selection.notices += _caveats(run, selection)
     return selection
 
 
@@ -45,16 +47,22 @@ def selection_among(
     tables = {name: run_table(db, run, options) for name, run in runs.items()}
     selection = choose(tables, lambda name: selection_of(db, runs[name], options, smooth=smooth))
     selection.provisional |= is_due
-    selection.warnings += caveats
+    if works := [work for run in runs.values() if (work := work_done(db, run))]:
+        count = sum(work.checkpoints for work in works)
+        share = sum(work.share * work.checkpoints for work in works) / count
+        selection.work = WorkDone(
+            measured=sum(w.measured for w in works), checkpoints=count, share=share
+        )
+    selection.notices += caveats
     return selection
 
 
-def unfinished(db: Session, run: Run, name: str) -> Iterator[str]:
+def unfinished(db: Session, run: Run, name: str) -> Iterator[Notice]:
     """Warn of unfinished work, for a run that stands among others."""
     if is_provisional(db, run):
-        yield f"{name} is provisional: scores are due."
+        yield Notice("provisional_run", f"{name} is provisional: scores are due.")
     if stopped := _stopped(db, run):
-        yield f"{name} is unfinished. {on_stopped(stopped, run.axis)}"
+        yield Notice("unfinished_run", f"{name} is unfinished. {on_stopped(stopped, run.axis)}")
 
 
 def _stopped(db: Session, run: Run) -> list[StoppedJob]:
@@ -74,17 +82,23 @@ def _vet_files(db: Session, run: Run, selection: Selection) -> None:
         if place and place.host is None and (why := place.staleness()):
             selection.disown_file(row.epoch, why, has_copy=not (row.in_place or row.pruned))
         elif row.pruned:
-            selection.warnings.append(
-                f"The weights of {run.axis} {row.epoch} were pruned, so use your own file of it."
+            selection.notices.append(
+                Notice(
+                    "pruned",
+                    f"The weights of {run.at(row.epoch)} were pruned, so use your own file of it.",
+                )
             )
 
 
-def _caveats(run: Run, selection: Selection) -> Iterator[str]:
+def _caveats(run: Run, selection: Selection) -> Iterator[Notice]:
     final = selection.recommended and selection.recommended.final_epoch
-    if run.budget and final not in (None, selection.table["epoch"][-1]):
+    if run.budget not in (0, "auto") and final not in (None, selection.table["epoch"][-1]):
         yield (
-            f"The budget did not reach the {run.axis}s after {final}, so they have no benchmark "
-            "scores. Raise --budget."
+            Notice(
+                "budget_spent",
+                f"The budget did not reach the {run.axis}s after {final}, so they have no "
+                "benchmark scores. Raise --budget.",
+            )
         )
 
 

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 
 from sqlalchemy.orm import Session
 
+from histopick._utils.devices import local_pool
 from histopick._utils.files import make_home
-from histopick_store import database, schema
+from histopick.schemas.settings import Pool
+from histopick_store import database
+from histopick_store.blobs import Blobs
 from histopick_store.blobs.cache import Cache
-from histopick_store.blobs.catalogue import Blobs
 from histopick_store.blobs.objects import Folder, Objects
 from histopick_store.settings import StoreSettings
 
@@ -27,12 +29,17 @@ class Store:
     def is_shared(self) -> bool:
         return self.settings.database_url is not None
 
+    @property
+    def default_pool(self) -> Pool:
+        # A shared server's own machine says nothing about its workers.
+        return self.settings.default_pool or ("cpu" if self.is_shared else local_pool())
+
     def migrate(self) -> None:
         """Make or upgrade the tables and the bucket."""
         if not self.is_shared:
             make_home(self.settings.home)
         with self.transaction() as db:
-            schema.migrate(db.connection())
+            database.migrate(db.connection())
             if self.is_shared and self.settings.scaler_url:
                 from histopick_store.scaler import ensure_role  # of no use embedded
 
@@ -49,7 +56,7 @@ class Store:
 
     def check_database(self) -> None:
         with self.transaction() as db:
-            schema.require_current(db.connection())
+            database.require_current(db.connection())
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:

@@ -6,12 +6,12 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
-from histopick_cli.server import create_app
-from histopick_store import job_queue, tokens
+from histopick_local import create_app
+from histopick_store import access, job_queue
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from histopick_worker import child
@@ -69,7 +69,10 @@ class Lab:
 
     def jobs(self, state):
         jobs = self.call("GET", "/jobs", params={"state": state})["items"]
-        return [(job["epoch"], job["evaluations"]) for job in jobs]
+        return [
+            (job["epoch"], job["evaluations"])
+            for job in sorted(jobs, key=lambda j: j["epoch"] or 0)
+        ]
 
     def metrics(self, run):
         return self.call("GET", f"/runs/{run}/metrics")
@@ -106,11 +109,11 @@ def store(request, home, monkeypatch):
 @pytest.fixture
 def sign_in(store, tmp_path):
     """Gives a `Lab` that holds a new token of a team."""
-    app = create_app(store, partial(tokens.authenticate, store))
+    app = create_app(store, partial(access.authenticate, store))
 
     def sign_in(team, role):
         with store.transaction() as db:
-            _, secret = tokens.issue(db, tokens.team_named(db, team), role, role)
+            _, secret = access.issue(db, access.team_named(db, team), role, role)
         return Lab(
             store, TestClient(app, headers={"Authorization": f"Bearer {secret}"}), tmp_path / team
         )

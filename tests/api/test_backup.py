@@ -7,13 +7,10 @@ from sqlalchemy import select
 
 from histopick._utils.reporting import Reporter
 from histopick.errors import ConflictError, InputError
-from histopick_cli.server import create_app
-from histopick_store import tokens
-from histopick_store.backup import saving
-from histopick_store.backup.restoring import restore
-from histopick_store.backup.saving import back_up
-from histopick_store.backup.snapshots import TABLES, snapshots_in
-from histopick_store.blobs.catalogue import key_of
+from histopick_local import create_app
+from histopick_store import access, backup
+from histopick_store.backup import TABLES, back_up, restore, snapshots_in
+from histopick_store.blobs import key_of
 from histopick_store.gc import discard
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
@@ -32,7 +29,7 @@ def other(servers, tmp_path):
 def visit(store, headers, folder):
     return Lab(
         store,
-        TestClient(create_app(store, partial(tokens.authenticate, store)), headers=headers),
+        TestClient(create_app(store, partial(access.authenticate, store)), headers=headers),
         folder,
     )
 
@@ -93,7 +90,7 @@ def test_a_home_moves_onto_a_server_that_is_in_use(store, sign_in, other, home, 
 
     def member(team):
         with other.transaction() as db:
-            _, secret = tokens.issue(db, tokens.team_named(db, team), "admin", "")
+            _, secret = access.issue(db, access.team_named(db, team), "admin", "")
         return visit(other, {"Authorization": f"Bearer {secret}"}, tmp_path / team)
 
     owner, colon, lung = sign_in("local", "admin"), member("colon"), member("lung")
@@ -118,13 +115,13 @@ def test_a_blob_that_goes_during_the_backup_is_no_loss_but_a_lost_one_is(
 ):
     passing, lost, kept = (lab.put(content) for content in (b"passing", b"lost", b"kept"))
     lab.store.blobs.objects.delete(key_of(1, lost))
-    copy_blobs = saving._copy_blobs
+    copy_blobs = backup._save_blobs
 
     def collected_first(*arguments):
         discard(lab.store, 1, [passing])
         return copy_blobs(*arguments)
 
-    monkeypatch.setattr(saving, "_copy_blobs", collected_first)
+    monkeypatch.setattr(backup, "_save_blobs", collected_first)
     assert back_up(lab.store, tmp_path / "backup", Reporter()).lost == [key_of(1, lost)]
     assert [path.name for path in tmp_path.glob("backup/blobs/*/*/*")] == [kept]
 

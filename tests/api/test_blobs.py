@@ -6,8 +6,8 @@ import pytest
 from sqlalchemy import func, select, update
 
 from histopick import HistopickError
+from histopick_store.blobs import key_of
 from histopick_store.blobs.cache import Cache
-from histopick_store.blobs.catalogue import key_of
 from histopick_store.gc import collect
 from histopick_store.models import Blob, Result
 

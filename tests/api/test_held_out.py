@@ -1,6 +1,6 @@
 import numpy as np
 
-from histopick.datasets import jpeg
+from histopick.datasets import packed
 from histopick.encoders.embedding import Embedder
 from histopick.schemas.datasets import Index
 from histopick.slides.places import Place, places_to_csv
@@ -94,10 +94,10 @@ def test_a_comparison_keeps_protocols_apart(lab, run):
 
 def test_a_slide_is_embedded_once_for_all_splits_and_settings(lab, tmp_path, monkeypatch):
     shards = [
-        lab.put(jpeg.shard_bytes([jpeg.encode(np.full((224, 224, 3), 20 * n, np.uint8))]))
+        lab.put(packed.shard_bytes([packed.encode(np.full((224, 224, 3), 20 * n, np.uint8))]))
         for n in range(10)
     ]
-    picture = lab.put(jpeg.encode(np.zeros((8, 8, 3), np.uint8)))
+    picture = lab.put(packed.encode(np.zeros((8, 8, 3), np.uint8)))
     blobs = {"thumbnail": picture, "coordinates": lab.put(places_to_csv([Place(0, 0, 4, 1)]))}
     manifest = {
         "kind": "slides",

@@ -8,8 +8,9 @@ import pytest
 
 from histopick_registry import upkeep
 from histopick_registry.upkeep import catch_up
+from histopick_store import job_queue
 from histopick_store.gc import collect
-from histopick_store.models import Checkpoint
+from histopick_store.models import Checkpoint, Job
 from tests.api.test_blobs import age_blobs
 
 
@@ -49,6 +50,20 @@ def test_a_budget_limits_the_benchmarks_and_not_the_rank_metrics(lab):
     assert "paired bootstrap" in selection["notes"][0]
     lab.set_suite(run, rank_metrics=["rankme"])
     assert len(lab.jobs("queued")) == 3
+
+
+def test_the_last_is_scored_first_and_rank_metrics_after_the_benchmarks(lab):
+    lab.add_dataset("crc", counts={"a": 6, "b": 6})
+    run = lab.add_run()
+    for epoch in range(1, 6):
+        lab.upload(run, epoch)
+    lab.set_suite(run, rank_metrics=["lidar"], config={})
+    order = []
+    for _ in range(10):
+        with lab.store.transaction() as db:
+            job = db.get(Job, job_queue.claim(db, lab.store.settings, ["cpu"]).job_id)
+            order.append((job.checkpoint.epoch, *job.spec["protocols"]))
+    assert order == [(epoch, name) for name in ("crc", "lidar") for epoch in (5, 1, 2, 3, 4)]
 
 
 def test_while_scores_are_due_aliases_stay_and_nothing_is_stopped_or_pruned(lab, peaked):

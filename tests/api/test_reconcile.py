@@ -3,14 +3,15 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.encoders.embedding import Embedder
 from histopick.errors import UnavailableError
 from histopick.methods.nuclei.training import Training
-from histopick_store.blobs.catalogue import Blobs
+from histopick_store.blobs import Blobs
+from tests.notices import notices
 from tools.fixtures.miniatures import SMALL_SAMPLES, dino_checkpoint, write_images_and_masks
 
 EVERYTHING = ["rankme", "lidar", "alpha_req", "crc"]
@@ -137,7 +138,7 @@ def test_a_file_without_the_branch_or_a_head_is_recorded(lab, run):
     checkpoints = lab.call("GET", f"/runs/{run}/checkpoints")["items"]
     variants = [checkpoint["results"]["lidar"]["variant"] for checkpoint in checkpoints]
     assert variants == ["student head", "student head", "teacher class token"]
-    assert any("rankme was not measured alike" in w for w in lab.select(run)["warnings"])
+    assert "rankme" in notices(lab.select(run))["unlike_variants"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from histopick_store.database import now
 from histopick_store.models import Job
 from histopick_worker import child, evaluate, supervisor, worker
 from histopick_worker.attempt import Attempt
-from histopick_worker.process import Reply
+from histopick_worker.supervisor import Reply
 from tests.processes import until
 
 

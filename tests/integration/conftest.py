@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import histopick
-from histopick_cli.main import main
+from histopick_cli.__main__ import main
 from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
 

@@ -14,6 +14,7 @@ from tools.fixtures.miniatures import (
     saved,
     shaken,
     timm_vit,
+    trained_vit,
     write_class_folders,
     write_images_and_masks,
 )
@@ -179,3 +180,13 @@ def test_an_older_run_keeps_its_digests_and_is_scored_as_its_files_now_read(
     newer = cli("evaluate", tmp_path / "older", *quick, "--json").json
     assert newer["recommended"]["weights"] != guessed["recommended"]["weights"]
     assert older["table"] == newer["table"] != guessed["table"]
+
+
+@pytest.mark.parametrize("branch", ["student", "teacher"])
+def test_an_uploaded_file_is_exported_as_the_worker_reads_it(client, tmp_path, branch):
+    model, run = trained_vit(4), client.run(f"uploaded-{branch}")
+    run.set_suite(branch=branch)
+    content = saved(tmp_path, model.state_dict()).read_bytes()
+    client.api.http.send("PUT", f"/runs/{run.id}/checkpoints/1/weights", content=content)
+    histopick.export(run.name, tmp_path / "model", epoch=1, client=client)
+    assert histopick.encoders.load(tmp_path / "model").architecture.heads == 4

@@ -57,7 +57,7 @@ def test_the_main_job(cli, checkpoints, suite, tmp_path):
     cli("evaluate", checkpoints, "--run", "main [b]")
     assert new_jobs(cli, "main [b]", after=3) == [(13, ["rankme", "lidar", "alpha_req", "crc"], 1)]
     cli(*command, "--benchmark", f"bach:linear={write_class_folders(tmp_path / 'bach', seed=1)}")
-    assert new_jobs(cli, "main [b]", after=4) == [(epoch, ["bach"], 1) for epoch in (1, 5, 9, 13)]
+    assert new_jobs(cli, "main [b]", after=4) == [(epoch, ["bach"], 1) for epoch in (13, 1, 5, 9)]
     assert "5 of 5" in cli("run", "show", "main [b]").out
 
 

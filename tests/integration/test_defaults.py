@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import histopick
 from histopick.client.api import Api
 from histopick.client.run import Run
+from tests.notices import notices
 from tests.processes import finish, start
 from tools.fixtures import miniatures as small
 
@@ -55,7 +56,7 @@ def test_a_run_its_table_its_import_and_its_log_give_one_answer(cli, client, til
     reported(client, "ways", {epoch: 0.9 - epoch / 30 for epoch in range(1, 7)})
     log = f"tensorboard:{tmp_path / 'log'}"
     selection = cli("evaluate", folder, "--run=ways", *tasks, "--log-to", log, "--json").json
-    assert any("a_f1 and max_f1" in note for note in selection["notes"])
+    assert "a_f1 and max_f1" in notices(selection)["shared_vote"]
     assert selection["recommended"]["epoch"] < 6
     (file := tmp_path / "ways.csv").write_text(cli("metrics", "export", "ways").out)
     cli("metrics", "import", "ways-again", file)
@@ -96,7 +97,7 @@ def test_a_run_remembers_its_start_and_takes_its_settings(cli, client, tiles, tm
     flags = ["--init", small.saved(tmp_path / "ft", base, "base.pth"), f"--benchmark=a={tiles}"]
     small.saved(tmp_path / "ft", small.timm_vit(51).state_dict(), "epoch1.pth")
     first = cli("evaluate", tmp_path / "ft", "--run=ft", *flags, "--json").json
-    assert (first["table"]["epoch"], "assumed:" in str(first["warnings"])) == ([0, 1], False)
+    assert (first["table"]["epoch"], "assumed_settings" in notices(first)) == ([0, 1], False)
     assert cli("evaluate", tmp_path / "ft", "--run=ft", "--json").json["table"] == first["table"]
     tuned = histopick.encoders.load("ft@1").architecture
     assert (tuned.heads, tuned.std) == (2, (0.25,) * 3)

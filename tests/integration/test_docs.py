@@ -17,9 +17,9 @@ import typer
 from torch import nn
 
 import histopick
-from histopick.evaluation.config import resolve, settings_model
+from histopick.evaluation.methods import resolve, settings_model
 from histopick.schemas import miso, settings, training
-from histopick_cli.main import app
+from histopick_cli.__main__ import app
 from tools.fixtures import miniatures as small
 
 ROOT = Path(__file__).parents[2]

@@ -62,7 +62,7 @@ def test_a_read_only_home_is_read(used_home, tmp_path):
 
 def test_a_restore_that_cannot_write_says_so_and_can_be_repeated(used_home, home):
     with mounted(home / "blobs/1", "-t", "tmpfs", "-o", "ro", "tmpfs"):
-        refusal = finish(start("admin", "restore", used_home), 2)[1]
+        refusal = finish(start("admin", "restore", used_home), 1)[1]
     assert ("Read-only file system" in refusal, "damaged" in refusal) == (True, False)
     assert "Restored 1 run" in finish(start("admin", "restore", used_home))[0]
 

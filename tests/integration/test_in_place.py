@@ -8,9 +8,9 @@ import torch
 
 import histopick
 from histopick._utils.files import digest_of_file, fingerprint
+from histopick.checkpoints import checkpoint
+from histopick.checkpoints.discovery import find_checkpoints
 from histopick.client import scan
-from histopick.encoders import checkpoint
-from histopick.encoders.discovery import find_checkpoints
 from histopick.schemas.suites import Suite
 from tools.fixtures.miniatures import (
     IMAGES,

@@ -10,6 +10,7 @@ import pandas
 import pytest
 from sklearn.metrics import f1_score
 
+from tests.notices import notices
 from tools.fixtures import containers
 from tools.fixtures import miniatures as small
 from tools.fixtures.tasks import packed
@@ -115,7 +116,7 @@ def test_labels_that_are_no_classes_or_would_be_lost(cli, table, tiles, tmp_path
     assert "is on a scale" in added(table.assign(label=np.arange(45) % 21 / 10))
     assert "`regression`" in added(table.assign(label=np.arange(45) % 15))
     assert "`regression`" not in added(table.assign(label=np.arange(45) % 5))
-    assert "taken as unlabelled" in added(table.rename(columns={"label": "diagnosis"}))
+    assert "only `diagnosis`" in added(table.rename(columns={"label": "diagnosis"}))
     shutil.copy(tmp_path / "a.csv", tiles / "fat/labels.csv")
     assert "labels.csv is not read" in cli("dataset", "add", "flat", tiles / "fat").err
     for name in ("batch_1", "batch_2"):
@@ -142,7 +143,7 @@ def test_a_folder_that_changed(cli, checkpoints, tiles):
     small.write_tile(tiles / "fat/patient0_0.png", seed=99)
     result = cli(*again)
     assert f"{tiles} has changed" in result.err
-    assert "give its path again" in result.json["warnings"][-1]
+    assert "data_changed" in notices(result.json)
     cli(*given)
     assert "has changed" not in cli(*again).err
 

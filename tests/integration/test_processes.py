@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from histopick_store.settings import StoreSettings
-from histopick_worker.process import Setup
+from histopick_worker.supervisor import Setup
 from tests.processes import children, count, finish, start, until
 from tools.servers import free_port
 
@@ -23,7 +23,7 @@ def test_after_kill_9_the_same_command_finishes_with_the_same_scores(tmp_path, c
         lambda: (home / "histopick.db").exists(),
         lambda: any(home.glob("blobs/*/*/*")),
         lambda: count(home, "checkpoints"),
-        lambda: any(home.glob("cache/embeddings/*/*.npy")),
+        lambda: any(home.glob("cache/embeddings/*/*/*.npy")),
         lambda: count(home, "results") >= 6,
     ]
     for moment in moments:
@@ -109,7 +109,7 @@ def test_serve(home, tmp_path, checkpoints, suite):
 WITHOUT_THE_SERVER_EXTRA = """
 import sys
 sys.modules |= dict.fromkeys(["celery", "kombu", "minio", "psycopg2", "redis"])
-from histopick_cli.main import main
+from histopick_cli.__main__ import main
 main()
 """
 

@@ -39,8 +39,12 @@ def test_python_has_the_commands_dry_run_and_watch(cli, client, checkpoints, til
 
 
 def test_every_flag_of_evaluate_is_an_argument_of_the_function():
-    flags = {*inspect.signature(evaluate_command).parameters} - {"as_json", "benchmark"}
-    assert flags == {*inspect.signature(histopick.evaluate).parameters} - {"client", "benchmarks"}
+    flags = {*inspect.signature(evaluate_command).parameters} - {"as_json", "benchmark", "column"}
+    assert flags == {*inspect.signature(histopick.evaluate).parameters} - {
+        "client",
+        "benchmarks",
+        "columns",
+    }
 
 
 def test_measure_gives_the_numbers_of_evaluate(client, checkpoints, tiles, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import histopick
-from histopick.encoders import checkpoint
+from histopick.checkpoints import checkpoint
 from tests.processes import count, finish, start, until
 from tools.fixtures.miniatures import saved, timm_vit, write_class_folders, write_dino_run
 
@@ -130,7 +130,12 @@ def test_a_slurm_job_is_requeued_at_its_time_limit_but_not_when_cancelled(tmp_pa
     for name, text in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2", "SLURM_ARRAY_TASK_COUNT": "4"}
+    slurm = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_ARRAY_JOB_ID": "7",
+        "SLURM_ARRAY_TASK_ID": "2",
+        "SLURM_ARRAY_TASK_COUNT": "4",
+    }
     variables = slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     job = subprocess.Popen(["bash", DEPLOY / f"{script}.sbatch", os.devnull], env=variables)
     until(lambda: log.exists() and log.read_text())
@@ -138,4 +143,4 @@ def test_a_slurm_job_is_requeued_at_its_time_limit_but_not_when_cancelled(tmp_pa
     job.wait(30)
     command, *rest = log.read_text().splitlines()
     assert command.endswith("--shard 2/4") == (script == "sweep")
-    assert rest == ["stopped", *["requeue 7"] * (ending == signal.SIGUSR1)]
+    assert rest == ["stopped", *["requeue 7_2"] * (ending == signal.SIGUSR1)]

@@ -10,6 +10,7 @@ import pytest
 import histopick
 from histopick.client import tracking
 from histopick.trackers import trackers_at
+from tests.notices import notices
 from tests.processes import until
 from tools.fixtures import miniatures as small
 
@@ -80,10 +81,10 @@ def test_tensorboard_gets_late_scores_in_order_and_once(cli, evaluate, tmp_path)
 
     evaluate("tensorboard:logs", 5, 9)
     found = evaluate("tensorboard:logs", 1)
-    before = {file: file.read_bytes() for file in (tmp_path / "logs").iterdir()}
+    before = {file: file.read_bytes() for file in tmp_path.glob("logs/*/*")}
     evaluate("tensorboard:logs")
-    assert {file: file.read_bytes() for file in (tmp_path / "logs").iterdir()} == before
-    events = EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert {file: file.read_bytes() for file in tmp_path.glob("logs/*/*")} == before
+    events = EventAccumulator(str(*tmp_path.glob("logs/*"))).Reload()
     points = events.Scalars("histopick/c%rc_f1")
     assert [p.step for p in points] == [100, 500, 900]
     assert [p.value for p in points] == pytest.approx(found["table"]["c%rc_f1"])
@@ -166,12 +167,12 @@ def test_scores_are_logged_while_the_sweep_goes_on(
     monkeypatch.setattr(tracking, "EVERY_SECONDS", 0.05)
 
     with tracking.mirrored(
-        client.api, "live", trackers_at(["tensorboard:logs"], tmp_path)
+        client.api, "live", trackers_at(["tensorboard:logs"], tmp_path, "live")
     ) as finish:
         selection = histopick.evaluate(
             checkpoints, "live", benchmarks={"crc": tiles}, client=client
         )
-        until(lambda: any(tmp_path.glob("logs/events*")))
+        until(lambda: any(tmp_path.glob("logs/*/events*")))
         assert finish(selection) == []
     assert histopick.select("tensorboard:logs").table["crc_f1"] == pytest.approx(
         selection.table["crc_f1"]
@@ -186,8 +187,31 @@ def test_an_outage_fails_no_evaluation_but_a_mistake_is_told_first(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         assert "logged to mlflow:1: it does not answer" in evaluate("mlflow:1", 1)["warnings"][-1]
-    assert "Not everything was logged" in evaluate("tensorboard:run/1.pth")["warnings"][-1]
+    assert "not_logged" in notices(evaluate("tensorboard:run/1.pth"))
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.delitem(sys.modules, "histopick.trackers.wandb", raising=False)
     for address, message in (("neptune:1", "is no tracker"), ("wandb:a/b/c", "its `wandb` extra")):
         assert message in cli("evaluate", checkpoints, "--log-to", address, status=2).err
+
+
+def test_a_live_tensorboard_follows_late_and_abandoned_scores_of_two_runs(tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+    from tensorboard.util.tensor_util import make_ndarray
+    from torch.utils.tensorboard import SummaryWriter
+
+    live, trainer, name = EventMultiplexer(), SummaryWriter(tmp_path), "histopick/crc_f1"
+    a, b = (trackers_at([f"tensorboard:{tmp_path}"], tmp_path, n).popitem()[1] for n in "ab")
+
+    def shown(run, tag=name):
+        live.AddRunsFromDirectory(str(tmp_path)).Reload()
+        return [(e.step, make_ndarray(e.tensor_proto).item()) for e in live.Tensors(run, tag)]
+
+    b.write({(name, 1): 1.0}, {})
+    for step, points in enumerate([{3: 0.5}, {1: 0.25, 3: 0.5, 5: 0.75}, {1: 0.25, 2: 0.125}]):
+        a.write({(name, epoch): value for epoch, value in points.items()}, {})
+        trainer.add_scalar("loss", 1, step)
+        trainer.flush()
+        assert shown("histopick-a") == [*points.items()]
+        assert len(shown(".", "loss")) == step + 1
+    assert shown("histopick-b") == [(1, 1.0)]
+    assert histopick.select(f"tensorboard:{tmp_path}").run == "histopick-b"

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from sqlalchemy import text
 
-from histopick.encoders.discovery import find_checkpoints
+from histopick.checkpoints.discovery import find_checkpoints
 from histopick.errors import InputError, UnavailableError
 from histopick_store.blobs.s3 import Bucket
 from histopick_store.broker import celery_app

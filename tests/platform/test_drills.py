@@ -12,7 +12,7 @@ import pytest
 import redis
 import torch
 
-from histopick.client import transfers
+from histopick.client import connection
 from histopick_store.broker import WAKE_TASK, celery_app, queue_of
 from histopick_store.settings import StoreSettings
 from tests.processes import children, finish, start, until
@@ -192,8 +192,8 @@ def test_a_frozen_store_gives_503_and_no_hang(platform, run):
 
 
 def test_the_api_is_killed_in_mid_upload(platform, run, log, worker, monkeypatch):
-    monkeypatch.setattr(transfers, "PART_BYTES", 1_000_000)
-    read_range, starts = transfers.read_range, []
+    monkeypatch.setattr(connection, "PART_BYTES", 1_000_000)
+    read_range, starts = connection.read_range, []
 
     def killing(path, start, length):
         starts.append(start)
@@ -205,7 +205,7 @@ def test_the_api_is_killed_in_mid_upload(platform, run, log, worker, monkeypatch
             platform.api = platform.start_api()
         yield content[1000:]
 
-    monkeypatch.setattr(transfers, "read_range", killing)
+    monkeypatch.setattr(connection, "read_range", killing)
     log(1)
     assert_scored_once(platform, run, [1])
     assert [starts.count(start) - 1 for start in (0, 1_000_000, 2_000_000)] == [1, 2, 1]

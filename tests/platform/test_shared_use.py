@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 import histopick
-from histopick.client import transfers
+from histopick.client import connection
 from tests.processes import finish, listening, start, until
 from tools.servers import free_port
 
@@ -127,7 +127,7 @@ def test_a_broken_download_resumes(platform, home, tmp_path, monkeypatch):
     monkeypatch.setattr(httpx2.Response, "iter_bytes", breaking)
     with platform.client() as client:
         assert (
-            transfers.Transfers(client.api.http).download(path, tmp_path / "w").read_bytes()
+            connection.Transfers(client.api.http).download(path, tmp_path / "w").read_bytes()
             == content
         )
     assert ranges == [None, "bytes=1000000-"]

@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from histopick._utils.files import digest_of_file
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo, digest_of_file
 from histopick._utils.reporting import Reporter
+from histopick.checkpoints.checkpoint import read_checkpoint
 from histopick.client.datasets import dataset_name
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
 from histopick.encoders.architecture import Architecture
-from histopick.encoders.checkpoint import read_checkpoint
 from histopick.evaluation.planning import plan
 from histopick.schemas.datasets import About, Manifest
 from histopick.schemas.suites import Suite

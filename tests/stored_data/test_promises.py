@@ -1,7 +1,9 @@
 """What a release stored opens."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 
 import httpx2
 import numpy as np
@@ -9,10 +11,10 @@ import pytest
 
 import histopick
 from histopick._utils.reporting import Reporter
-from histopick.client.tiles import tile_batches
-from histopick.schemas.selections import is_companion
+from histopick.client.datasets import tile_batches
+from histopick.tables.companions import NAMES
 from histopick_cli.direct_training import train_here
-from histopick_store.backup.restoring import restore
+from histopick_store.backup import restore
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from tests.processes import count
@@ -33,7 +35,7 @@ def test_a_newer_servers_fields_are_passed_over(home, monkeypatch):
 
 def scores(table):
     """Without the columns of their noise, which earlier releases did not export."""
-    return {name: column for name, column in table.items() if not is_companion(name)}
+    return {name: column for name, column in table.items() if not NAMES.fullmatch(name)}
 
 
 RELEASES = sorted(path.name[5:-7] for path in FOLDER.glob("home-*.tar.xz"))
@@ -56,7 +58,10 @@ def test_a_released_home_opens_whole_and_its_training_resumes(expected):
         api, run = client.api, client.run("unfinished", create=False)
         assert scores(run.metrics()) == expected["metrics"]
         stored = api.http.send("GET", f"/selections/{expected['selection']['id']}").json()
-        assert all(stored[key] == expected["selection"][key] for key in ("table", "columns"))
+        assert all(
+            stored[key] == expected["selection"][key]
+            for key in ("table", "columns", "warnings", "notes")
+        )
         assert (
             run.select().picks["all_round"].weights
             == expected["selection"]["picks"]["all_round"]["weights"]
@@ -153,3 +158,13 @@ def test_a_released_home_moves_onto_postgresql(expected, home, servers):
     restored = restore(store := Store(StoreSettings(**variables)), home, Reporter(), "lab")
     store.engine.dispose()
     assert (restored.runs, restored.lost) == (6 if "others" in expected else 2, [])
+
+
+def test_a_gpu_run_of_0_1_0_keeps_its_float32_decoder(home):
+    with tarfile.open(FOLDER / "home-0.1.0.tar.xz") as archive:
+        archive.extractall(home.parent, filter="data")
+    with closing(sqlite3.connect(home / "histopick.db")) as database, database:
+        database.execute("UPDATE runs SET precision = 'float16' WHERE name = 'unfinished'")
+    with histopick.Client() as client:
+        suites = {run.name: client.api.run_info(run.id).suite for run in client.runs()}
+    assert suites["unfinished"].config["nuclei"] == {"mixed_precision": False}

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from histopick.methods.attention import attention_probe
-from histopick.methods.attention_head import AttentionHead
+from histopick.methods.attention import AttentionHead, attention_probe
 from histopick.methods.linear import linear_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import AttentionSettings

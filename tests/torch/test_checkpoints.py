@@ -10,10 +10,10 @@ from timm.layers import SwiGLU, SwiGLUPacked
 from torch import nn
 
 from histopick import InputError
+from histopick.checkpoints.checkpoint import read_checkpoint
+from histopick.checkpoints.discovery import find_checkpoints
 from histopick.client.scan import losses_in_dino_log
 from histopick.encoders import load
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.discovery import find_checkpoints
 from histopick.encoders.embedding import Embedder
 from histopick.schemas.settings import EncoderSettings
 from tools.fixtures.miniatures import (

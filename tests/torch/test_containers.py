@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 
 from histopick import InputError
+from histopick.checkpoints.checkpoint import read_checkpoint
+from histopick.checkpoints.containers import read_container
+from histopick.checkpoints.containers.safetensors import DTYPES, serialised
+from histopick.checkpoints.discovery import find_checkpoints
 from histopick.encoders import load
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.containers import read_container
-from histopick.encoders.containers.safetensors import DTYPES, serialised
-from histopick.encoders.discovery import find_checkpoints
 from tools.fixtures.miniatures import IMAGES, assert_same, dino_checkpoint, saved, timm_vit
 from tools.fixtures.models import features_of, miniature
 
@@ -75,6 +75,7 @@ def test_a_whole_pickled_module(tmp_path):
 
 
 def test_lightning_with_hydra(tmp_path):
+    pytest.importorskip("lightning", "2.6", reason="the trainer uses WeightAveraging")
     expected = train("lightning_hydra", tmp_path, f"hydra.run.dir={tmp_path}", "+net.num_heads=4")
     files = find_checkpoints([tmp_path / "checkpoints"])
     assert [file.label for file in files] == ["epoch=0-step=2.ckpt", "epoch=0-step=4.ckpt"]

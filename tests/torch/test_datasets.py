@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from histopick import InputError
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
 from histopick.datasets import packing
 from histopick.datasets.layouts import read_dataset

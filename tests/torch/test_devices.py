@@ -9,11 +9,11 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from histopick._utils import devices
 from histopick._utils.prefetch import prefetched
-from histopick.encoders import placement
+from histopick.encoders import embedding
 from histopick.errors import InputError
-from histopick.evaluation.planning import plan
-from histopick.methods import neighbours
-from histopick.methods.bags import Bags
+from histopick.evaluation.planning import resolve_suite
+from histopick.methods import classifier
+from histopick.methods.attention import Bags
 from histopick.schemas.suites import Suite
 from tools.fixtures.miniatures import write_images_and_masks
 from tools.fixtures.tasks import packed
@@ -59,10 +59,10 @@ def test_a_driver_that_torch_cannot_use_is_told_of(monkeypatch):
 )
 def test_a_job_leaves_memory_to_a_trainer_and_the_cpu_pool_all(monkeypatch, free, limit, share):
     monkeypatch.setenv("HISTOPICK_GPU_MEMORY_BYTES", str(limit))
-    monkeypatch.setattr(placement, "_gpu_works", lambda **_: True)
+    monkeypatch.setattr(embedding, "_gpu_works", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GB, 80 * GB))
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", (shares := []).append)
-    assert [placement.worker_device(pool).type for pool in ("cpu", "gpu")] == ["cpu", "cuda"]
+    assert [embedding.worker_device(pool).type for pool in ("cpu", "gpu")] == ["cpu", "cuda"]
     assert shares == [share]
 
 
@@ -84,13 +84,13 @@ def test_prefetching_keeps_the_order_and_stays_a_few_ahead():
 
 
 def test_knn_votes_as_scikit_learn_does(monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK_VALUES", 50_000)
+    monkeypatch.setattr(classifier, "BLOCK_VALUES", 50_000)
     random = np.random.default_rng(0)
     labels = random.integers(5, size=900)
     train = (random.normal(size=(900, 24)) + labels[:, None] * 0.2).astype(np.float32)
     test = np.vstack([random.normal(0.4, size=(400, 24)).astype(np.float32), train[:20]])
     voters = KNeighborsClassifier(20, weights="distance").fit(normalize(train), labels)
-    found = neighbours.knn_labels(train, labels, test, placement.CPU)
+    found = classifier.knn_labels(train, labels, test, embedding.CPU)
     np.testing.assert_array_equal(found, voters.predict(normalize(test)))
 
 
@@ -100,21 +100,19 @@ def test_bags_are_standardised_as_their_tiles_together_would_be():
     for bag in features:
         bag[:, 0] = 0.3
     scaler = StandardScaler().fit(np.vstack(features[1:]).astype(float))
-    found = Bags(features, placement.CPU).mean_and_std(range(1, 5))
+    found = Bags(features, embedding.CPU).mean_and_std(range(1, 5))
     np.testing.assert_allclose(found, [scaler.mean_, scaler.scale_], rtol=1e-6)
 
 
-def test_only_the_papers_decoder_in_a_new_reduced_run_has_a_new_protocol(tmp_path):
+def test_only_the_papers_decoder_in_a_reduced_run_has_a_new_protocol(tmp_path):
     manifests = {"d": packed(write_images_and_masks(tmp_path / "d"), tmp_path).manifest}
 
-    def is_new(pool, is_a_new_run=True, **nuclei):
+    def is_new(pool, **nuclei):
         suite = Suite(benchmarks={"n": "d"}, config={"nuclei": nuclei})
-        settled, precision = suite.with_pinned_defaults(pool, mixed_precision=is_a_new_run)
-        return "mixed_precision" in plan(settled, manifests, precision)[0].protocol.settings
+        [evaluation] = resolve_suite(suite, manifests, pool).evaluations
+        return "mixed_precision" in evaluation.protocol.settings
 
     assert is_new("gpu")
-    assert is_new("gpu", is_a_new_run=False, mixed_precision=True)
-    assert not is_new("gpu", is_a_new_run=False)
     assert not is_new("gpu", mixed_precision=False)
     assert not is_new("gpu", decoder="light")
     assert not is_new("cpu")
@@ -124,7 +122,7 @@ def test_training_sees_its_new_weights_within_a_callers_autocast():
     layer, outputs = torch.nn.Linear(2, 1), []
     with torch.autocast("cpu", enabled=False):
         for _ in range(2):
-            with placement.autocast(placement.CPU, torch.bfloat16):
+            with embedding.autocast(embedding.CPU, torch.bfloat16):
                 outputs.append(layer(torch.ones(2)).item())
             layer.bias.data += 1
     assert outputs[1] == pytest.approx(outputs[0] + 1, abs=0.02)

@@ -12,21 +12,18 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from histopick import HistopickError, InputError, encoders
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
+from histopick.checkpoints.checkpoint import read_checkpoint
 from histopick.datasets.augment import solarised
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packing import Packer
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.moe import SoftMoE
+from histopick.encoders.vit import SoftMoE
 from histopick.errors import UnavailableError
-from histopick.schemas.datasets import Shard
-from histopick.schemas.slides import TileSettings
+from histopick.schemas.datasets import Shard, TileSettings
 from histopick.schemas.training import TrainSettings
 from histopick.training import batches, loop
-from histopick.training.learner import Learner
-from histopick.training.model import dino_loss
-from histopick.training.schedules import scheduled
+from histopick.training.learner import Learner, dino_loss, scheduled
 from tools.fixtures.miniatures import TINY_TRAINING, shaken, write_class_folders
 from tools.fixtures.tasks import FolderUploads
 

@@ -5,10 +5,10 @@ import sys
 import torch
 
 from histopick import encoders
+from histopick.checkpoints.checkpoint import read_checkpoint
 from histopick.encoders.architecture import Architecture
-from histopick.encoders.checkpoint import read_checkpoint
 from histopick.encoders.export import export
-from histopick.encoders.vit import Encoder
+from histopick.encoders.vit import ViT
 from histopick.encoders.weights import EncoderWeights
 from tools.fixtures.miniatures import shaken
 from tools.fixtures.models import miniature, save_with_config
@@ -43,7 +43,7 @@ for folder in sys.argv[1:]:
 
 def exported(folder, **changes):
     architecture = Architecture(**SMALL | changes)
-    tensors = shaken(Encoder(architecture)).state_dict()
+    tensors = shaken(ViT(architecture)).state_dict()
     return checked_export(folder, EncoderWeights("model", architecture, tensors, {}))
 
 

@@ -11,11 +11,10 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision.transforms import Compose, Normalize, v2
 
 import histopick
-from histopick.encoders.discovery import find_one_checkpoint
-from histopick.encoders.inspection import inspection_of
-from histopick.encoders.live import pixel_statistics_in
-from histopick.encoders.snapshot import snapshot
-from histopick.schemas.readings import NO_OPTIONS, READER_VERSION
+from histopick.checkpoints.discovery import find_one_checkpoint
+from histopick.checkpoints.live import pixel_statistics_in, snapshot
+from histopick.checkpoints.opening import inspection_of
+from histopick.schemas.readings import NO_OPTIONS
 from tools.fixtures import miniatures as small
 
 HUB = {
@@ -32,7 +31,7 @@ def inspected(file):
 
 @pytest.mark.parametrize("heads", [2, 4, 8])
 def test_a_briefly_trained_vit_loads_with_its_own_heads(tmp_path, heads):
-    model = small.trained_vit(heads)
+    model = small.trained_vit(heads, steps=100)
     file = small.saved(tmp_path, model.state_dict())
     images = F.interpolate(small.IMAGES, 32)
     small.assert_same(histopick.encoders.load(file)(images), model(images))
@@ -62,7 +61,7 @@ def test_a_published_vit_shows_its_heads_as_a_bare_state_dict(tmp_path, name):
 def test_a_module_and_its_state_dict_get_the_same_pixel_statistics():
     model = timm.create_model("vit_tiny_patch16_224", depth=1, num_classes=0).eval()
     assert type(model) is VisionTransformer
-    module, tensors = (snapshot(m, NO_OPTIONS, READER_VERSION) for m in (model, model.state_dict()))
+    module, tensors = (snapshot(m, NO_OPTIONS) for m in (model, model.state_dict()))
     first, second = (each.branch("student").architecture for each in (module, tensors))
     assert (first.mean, first.std) == (second.mean, second.std)
     assert [*module.reading.in_doubt()] == ["mean", "std"]

@@ -9,11 +9,10 @@ from histopick.datasets.slide import open_slide
 from histopick.datasets.splits import partition, slide_splits
 from histopick.methods.logistic import logistic_probe
 from histopick.methods.slide import slide_probe
-from histopick.schemas.datasets import Index
+from histopick.schemas.datasets import Index, TileSettings
 from histopick.schemas.settings import LogisticSettings, SlideSettings
-from histopick.schemas.slides import TileSettings
-from histopick.scores.bootstrap import resamples
 from histopick.scores.classification import mean_auc, weighted_f1
+from histopick.scores.scorer import resamples
 from histopick.slides.labelled import read_slide_set
 from histopick.slides.regions import read_regions
 from histopick.slides.tiling import survey
@@ -175,7 +174,7 @@ def table(tmp_path):
 
     def table(text):
         (tmp_path / "labels.csv").write_text(text)
-        return read_slide_set(tmp_path / "labels.csv", None)
+        return read_slide_set(tmp_path / "labels.csv", None, needs_classes=True)
 
     return table
 
@@ -183,16 +182,16 @@ def table(tmp_path):
 def test_a_slide_table_as_people_type_it(table, tmp_path):
     found = table(
         "EGFR\n\nSlide ID;EGFR;bcr_patient_barcode\n"
-        "a;Mutant;P1\nB.SVS;mutant ;p1\nslides\\A.svs;MUTANT;P1\n"
+        "a;Mutant;P1\nB.SVS;wild ;p1\nslides\\A.svs;MUTANT;P1\n"
     )
     assert [
         (name, s.path.name, s.item.label, s.item.group) for name, s in found.slides.items()
     ] == [
         ("slides/A.svs", "A.svs", "MUTANT", "p1"),
-        ("slides/b.svs", "b.svs", "MUTANT", "p1"),
+        ("slides/b.svs", "b.svs", "wild", "p1"),
     ]
-    assert "does not list slides/more/c.ndpi" in found.notes[0]
-    assert read_slide_set(tmp_path, None) == found
+    assert "does not list slides/more/c.ndpi" in found.notes[1]
+    assert read_slide_set(tmp_path, None, needs_classes=True) == found
 
 
 @pytest.mark.parametrize(
@@ -206,3 +205,21 @@ def test_a_slide_table_as_people_type_it(table, tmp_path):
 def test_a_bad_slide_table_is_refused(table, rows, message):
     with pytest.raises(InputError, match=message):
         table(f"slide,label\n{rows}")
+
+
+@pytest.mark.parametrize(("column", "length"), [("slide", 23), ("slide", 60), ("case_id", 12)])
+def test_tcga_slides_are_found_by_barcode_or_by_patient(tmp_path, column, length):
+    names = [f"TCGA-ZZ-000{n // 2}-01Z-00-DX{n % 2 + 1}.{n:08}-AAAA-4BBB" for n in range(4)]
+    for name in names:
+        (tmp_path / f"{name}.svs").touch()
+    rows = {name[:length]: "ab"[n // 2] for n, name in enumerate(names)}
+    (file := tmp_path / "t.csv").write_text(
+        f"{column},label\n" + "\n".join(map(",".join, rows.items()))
+    )
+    found = read_slide_set(file, None).slides
+    assert {name: own.item.label for name, own in found.items()} == {
+        f"{name}.svs": label for name, label in zip(names, "aabb", strict=True)
+    }
+    file.write_text(f"slide,label\n{names[3].replace('ZZ', 'Z7')},a")
+    with pytest.raises(InputError, match=f"nearest name is {names[3]}"):
+        read_slide_set(file, None)

@@ -4,8 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histopick.methods.linear import linear_probe
-from histopick.methods.linear_head import batch_size, fit_linear_head
+from histopick.methods.linear import batch_size, fit_linear_head, linear_probe
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import LinearSettings
 from histopick.scores import classification

@@ -11,8 +11,7 @@ from torch import nn
 
 import histopick
 from histopick import InputError, plugins
-from histopick.evaluation.config import settings_model
-from histopick.evaluation.methods import installed
+from histopick.evaluation.methods import installed, settings_model
 from histopick.rank import rankme
 from tools.fixtures import miniatures as small
 

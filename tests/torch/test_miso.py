@@ -11,14 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from histopick import InputError, miso
 from histopick.miso import statistics
 from histopick.miso.experiment import Experiment
-from histopick.miso.generator import Generator, Recipe
-from histopick.miso.learning import verdicts
-from histopick.miso.maps import Verdicts
-from histopick.miso.networks import network
-from histopick.miso.patches import Patches
-from histopick.miso.rules import image_scores
+from histopick.miso.generator import Generator, Recipe, write_images
+from histopick.miso.learning import network, verdicts
+from histopick.miso.patches import Patches, Verdicts
 from histopick.miso.sources import find_sources, split_by_subject
-from histopick.miso.writing import write_images
+from histopick.miso.statistics import image_scores
 from histopick.schemas.miso import miso_settings
 from tools.fixtures import literal
 from tools.fixtures.miniatures import TINY_MISO, save_image, tissue_on_glass

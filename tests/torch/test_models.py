@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 from histopick import InputError
+from histopick.checkpoints.checkpoint import read_checkpoint
+from histopick.checkpoints.discovery import find_one_checkpoint
 from histopick.encoders import load
-from histopick.encoders.checkpoint import read_checkpoint
-from histopick.encoders.discovery import find_one_checkpoint
 from histopick.encoders.wrapped import WrappedEncoder
 from histopick.schemas.readings import ReadOptions
 from tools.fixtures.miniatures import (
@@ -131,7 +131,10 @@ def test_models_from_the_hub(tmp_path, name):
         pytest.skip(str(error))
     folder = find_one_checkpoint(f"hf:{name}").path.parent
     if name.startswith("timm/"):
-        model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()
+        model = timm.create_model(
+            f"local-dir:{folder}", checkpoint_path=str(folder / "model.safetensors")
+        ).eval()
+        model.reset_classifier(0)
     else:
         model = transformers.AutoModel.from_pretrained(folder)
     assert_same(encoder(IMAGES), features_of(model, IMAGES), 1e-4)
@@ -234,9 +237,9 @@ def test_an_average_is_the_teacher_and_further_copies_are_named(tmp_path):
     assert_same(load(path, "teacher")(IMAGES), other(IMAGES))
 
     state = prefixed("student.", trained) | prefixed("teacher.", other)
-    path = saved(tmp_path, state | prefixed("model_ema.", timm_vit(3)))
+    path = saved(tmp_path, state | prefixed("gram_teacher.", timm_vit(3)))
     assert_same(load(path, "teacher")(IMAGES), other(IMAGES))
-    assert "a model at model_ema" in str(reading(path).notes)
+    assert "a model at gram_teacher" in str(reading(path).notes)
 
 
 def test_heads_that_cannot_be_told_apart_are_left_out_aloud(tmp_path):

@@ -14,11 +14,10 @@ from scipy import ndimage
 from histopick.datasets.images import read_image
 from histopick.datasets.masks import read_labels
 from histopick.encoders import load
-from histopick.methods.nuclei import instances, planning, tiling, training
-from histopick.methods.nuclei.losses import offset_loss
+from histopick.methods.nuclei import instances, planning, training
 from histopick.methods.nuclei.paper import PaperSegmenter
-from histopick.methods.nuclei.samples import Samples
-from histopick.methods.nuclei.targets import depth_target, offset_targets
+from histopick.methods.nuclei.samples import Samples, depth_target, offset_targets
+from histopick.methods.nuclei.training import offset_loss
 from histopick.schemas.settings import NucleiSettings
 from histopick.scores import aji
 from tools.fixtures import literal, miniatures
@@ -86,9 +85,9 @@ def test_blending_the_tiles_of_a_map_gives_the_map(height, width, overlap):
     whole = np.random.default_rng(0).random((2, height, width))
     tiles = [
         ((y, x), whole[:, y : y + 16, x : x + 16])
-        for y, x in tiling.corners((height, width), 16, overlap)
+        for y, x in planning.corners((height, width), 16, overlap)
     ]
-    np.testing.assert_allclose(tiling.blend(tiles, whole.shape), whole, rtol=1e-5)
+    np.testing.assert_allclose(planning.blend(tiles, whole.shape), whole, rtol=1e-5)
 
 
 def test_token_maps_are_the_patch_tokens_of_evenly_spaced_blocks(tmp_path):

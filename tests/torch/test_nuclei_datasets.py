@@ -9,8 +9,7 @@ from histopick import InputError
 from histopick.datasets.decoding import Decoder
 from histopick.datasets.images import as_bag
 from histopick.datasets.layouts import read_dataset
-from histopick.datasets.masks import read_labels
-from histopick.datasets.outlines import read_outlines
+from histopick.datasets.masks import read_labels, read_outlines
 from histopick.scores import aji
 from tools.fixtures import miniatures
 from tools.fixtures.miniatures import nuclei_image, save_image, write_aperio

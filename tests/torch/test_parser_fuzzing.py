@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from transformers import Dinov2Config, Dinov2Model
 
 import histopick
+from histopick.checkpoints.checkpoint import read_checkpoint
 from histopick.datasets.layouts import read_dataset
-from histopick.datasets.outlines import rasterise, read_outlines
-from histopick.encoders.checkpoint import read_checkpoint
+from histopick.datasets.masks import rasterise, read_outlines
 from histopick.encoders.embedding import Embedder
 from histopick.slides.labelled import read_slide_set
 from histopick.slides.regions import majority_labels, read_regions

@@ -10,7 +10,7 @@ from histopick import InputError
 from histopick.datasets.images import read_image
 from histopick.datasets.masks import read_labels
 from histopick.datasets.slide import open_slide
-from histopick.slides.tissue import tissue_mask
+from histopick.slides.regions import tissue_mask
 from tools.fixtures.miniatures import write_tile
 from tools.fixtures.tasks import packed
 

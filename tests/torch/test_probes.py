@@ -17,12 +17,12 @@ import histopick
 from histopick.datasets.splits import repeated_splits
 from histopick.errors import InputError
 from histopick.evaluation.methods import method_named
-from histopick.evaluation.scarcity import shortages
-from histopick.methods import diagnostics, few_shot, regression, robustness, semantic_head, survival
-from histopick.methods.cox import PartialLikelihood
+from histopick.evaluation.review import shortages
+from histopick.methods import few_shot, rank, regression, robustness, semantic_head, survival
 from histopick.methods.linear import linear_probe
 from histopick.methods.semantic import SemanticSettings
 from histopick.methods.slide import slide_probe
+from histopick.methods.survival import PartialLikelihood
 from histopick.schemas.datasets import Index
 from histopick.schemas.settings import (
     LinearSettings,
@@ -31,7 +31,7 @@ from histopick.schemas.settings import (
     StainSettings,
 )
 from histopick.scores import concordance, robustness_index
-from histopick.selection.wording import grounds
+from histopick.selection.summary import Summary
 from tools.fixtures.miniatures import timm_vit, write_class_folders
 from tools.fixtures.tasks import task_for
 
@@ -270,7 +270,7 @@ def test_survival_takes_the_mean_of_a_patients_tiles_and_finds_a_planted_risk():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"event": [1, 2] * 10}, "`event` 1, or 0"),
+        ({"event": [1, 2] * 10}, "must be 1 or 0"),
         ({"event": [1] + [0] * 19}, "has 1 events. It needs 5"),
         ({"time": ["2021-03-04"] * 20}, "is not a number"),
         ({"groups": [0] * 20}, "different times or events"),
@@ -397,7 +397,7 @@ def test_restaining_scales_each_stains_density_alone():
 
     tile = stained(0.8, 0.5).astype(np.uint8)[None, None]
     np.testing.assert_allclose(
-        diagnostics.restained(tile, np.array([1.25, 0.6]))[0, 0], stained(1, 0.3), atol=2
+        rank.restained(tile, np.array([1.25, 0.6]))[0, 0], stained(1, 0.3), atol=2
     )
 
 
@@ -406,10 +406,10 @@ def test_the_diagnostics_equal_their_definitions(tmp_path):
     tiles = torch.tensor(task.dataset.read(task.dataset.manifest.shards[0])[:12])
     tokens = timm_vit().forward_features(task.embedder.encoder.normalise(tiles))
     expected = F.cosine_similarity(tokens[:, :1], tokens[:, 1:], dim=-1).mean().item()
-    found = diagnostics.patch_locality(task, LocalitySettings(tiles=12)).scores
+    found = rank.patch_locality(task, LocalitySettings(tiles=12)).scores
     assert found == pytest.approx({"patch_locality": expected}, abs=1e-5)
     faint, strong = (
-        diagnostics.stain_stability(task, StainSettings(spread=s)).scores["stain_stability"]
+        rank.stain_stability(task, StainSettings(spread=s)).scores["stain_stability"]
         for s in (0.001, 0.9)
     )
     assert (faint, strong < 0.6) == (1, True)  # these tiles differ only in their tint
@@ -429,7 +429,7 @@ def test_a_conflict_and_a_diagnostic_are_put_into_words(tmp_path):
         "Accuracy (crc_f1) peaks at epoch 80, and robustness (crc_ri) at epoch 30"
     )
     assert "gives up 0.06" in best.conflict
-    assert best.conflict in grounds(selection, best)
+    assert best.conflict in Summary(selection).grounds
     assert f"stain_stability went from {1 - best.epoch / 250:.2f} to 0.60" in best.reason
     assert "patch_locality" not in best.reason, "no dense task has declined"
     assert selection.columns["stain_stability"] == "ignored"

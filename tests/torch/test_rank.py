@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histopick import InputError
-from histopick.rank import alpha_req, lidar, rankme, spectra
+from histopick import InputError, rank
+from histopick.rank import alpha_req, lidar, rankme
 
 pytestmark = pytest.mark.filterwarnings("ignore:α-ReQ is biased")
 
@@ -77,7 +77,7 @@ def test_lidar_equals_its_formula(views):
 
 def test_blocks_do_not_change_the_result(monkeypatch):
     views = np.random.default_rng(0).normal(size=(50, 3, 8))
-    monkeypatch.setattr(spectra, "BLOCK_VALUES", 56)
+    monkeypatch.setattr(rank, "BLOCK_VALUES", 56)
     assert rankme(views[:, 0]) == pytest.approx(literal_rankme(views[:, 0]))
     assert alpha_req(views[:, 0]) == pytest.approx(literal_alpha_req(views[:, 0]))
     assert lidar(views) == pytest.approx(literal_lidar(views))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import histopick
 from histopick import InputError
+from tests.notices import notices
 
 CLASSIFICATION, SEGMENTATION = ["crc_f1", "bach_f1"], ["monuseg_aji", "pannuke_aji"]
 RANKS = ["rankme", "lidar", "alpha_req"]
@@ -126,7 +127,7 @@ def test_a_gap_excludes_a_checkpoint_only_from_the_picks_that_need_the_value():
 def test_an_empty_column_has_no_vote_and_says_so():
     selection = histopick.select(PEAKS | {"bach_f1": [None] * 4})
     assert selection.picks["all_round"].epoch == 20
-    assert selection.warnings[0] == "bach_f1 has no values, so it has no vote."
+    assert "bach_f1" in notices(selection)["empty_column"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_without_a_benchmark_nothing_is_chosen():
 def test_without_a_rank_metric_only_the_papers_picks_are_lacking():
     selection = histopick.select({name: PEAKS[name] for name in ("epoch", "crc_f1")})
     assert (selection.recommended.epoch, {*selection.picks.values()}) == (30, {None})
-    assert "need a rank metric" in selection.warnings[0]
+    assert "no_picks" in notices(selection)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("expr_mse", {}), ("mine", {"lower": "mine"})])
@@ -177,4 +178,4 @@ def test_the_gain_is_over_the_last_scored_checkpoint_even_if_that_was_left_out()
     selection = histopick.select({"epoch": [1, 2], "rankme": [1, None], "f1": [0.8, 0.9]})
     pick = selection.picks["all_round"]
     assert (pick.epoch, pick.final_epoch, pick.gain) == (1, 2, pytest.approx({"f1": -0.1}))
-    assert "had no rival" in selection.warnings[0]
+    assert "no_rival" in notices(selection)

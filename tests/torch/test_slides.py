@@ -10,9 +10,8 @@ from histopick import InputError
 from histopick.datasets.decoding import Decoder
 from histopick.datasets.layouts import read_dataset
 from histopick.datasets.packed import open_tiles
-from histopick.datasets.slide import Slide, open_slide
-from histopick.datasets.slide_files import companions, find_slides
-from histopick.schemas.slides import TileSettings
+from histopick.datasets.slide import Slide, companions, find_slides, open_slide
+from histopick.schemas.datasets import TileSettings
 from histopick.slides.places import places_from_csv
 from histopick.slides.tiling import tile_slide
 from tools.fixtures.miniatures import save_image, tissue_on_glass, write_class_folders, write_slide

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 import histopick
 from histopick.schemas.selections import TableOptions
 from histopick.selection import curves
+from histopick.selection.budget import Search
 from histopick.selection.selecting import make_selection
 from histopick.tables.reading import read_table
-from validation.simulation import BENCHMARKS, EPOCHS, simulate
+from tests.notices import notices
+from validation import shapes
+from validation.simulation import BENCHMARKS, EPOCHS, as_table, simulate
 
 TIME = np.linspace(0, 1, 40)
 
@@ -88,8 +91,8 @@ def test_too_few_checkpoints_give_the_plain_pick_and_say_so():
     selection = histopick.select(few, smooth=True)
     assert selection.picks == histopick.select(few).picks
     assert (selection.picks["all_round"].confidence, selection.advice.stop) == (None, False)
-    assert "smoothing takes 8" in selection.warnings[-1]
-    assert "takes 8 to" in " ".join(selection.notes)
+    assert "not_smoothed" in notices(selection)
+    assert "no_confidence" in notices(selection)
 
 
 @settings(max_examples=30)
@@ -131,6 +134,38 @@ def test_a_budget_is_spent_exactly_and_near_the_peak(budget):
     assert EPOCHS[-1] in measured
     assert (pick := histopick.select(columns).picks["all_round"].epoch) in measured
     assert budget != 10 or run.regret(pick) < 0.003
+
+
+@pytest.mark.parametrize("shape", ["falls", "narrow peak at 8", "peak at 17", "collapse at 70"])
+def test_auto_finds_early_peaks_and_collapses_with_few_checkpoints(shape):
+    regrets, counts = [], []
+    for seed in range(5):
+        (whole, truth), measured = shapes.simulate(shape, seed), []
+        columns = whole | {name: [None] * 100 for name in [*whole][1:]}
+        while epochs := histopick.suggest(columns, budget="auto"):
+            measured += epochs
+            is_known = np.isin(shapes.EPOCHS, measured)
+            columns |= {name: np.where(is_known, whole[name], np.nan) for name in [*whole][1:]}
+        regrets.append(truth.max() - truth[histopick.select(columns).recommended.epoch - 1])
+        counts.append(len(measured))
+    assert np.mean(regrets) < 0.002
+    assert np.mean(counts) <= 13
+
+
+def test_a_growing_run_is_measured_ever_more_rarely():
+    scores = np.full(100, np.nan)
+    for count in range(1, 101):
+        so_far = as_table({"epoch": np.arange(count), "crc_f1": scores[:count]})
+        scores[Search(so_far, range(count)).next_round("auto", may_grow=True)] = 0.8
+    assert 8 <= np.isfinite(scores).sum() <= 12
+    assert np.isfinite(scores[55:]).any()
+
+
+def test_a_sample_is_compared_only_with_itself():
+    """Every sample scores far below the whole benchmark, which says nothing."""
+    columns = {"crc_f1": [np.nan, np.nan, 0.9], "extra_small_f1": [0.5, 0.69, 0.7]}
+    run = as_table({"epoch": np.arange(1, 4)} | {n: np.array(v) for n, v in columns.items()})
+    assert Search(run, screens={"crc_f1": "extra_small_f1"}).behind == [1]
 
 
 def test_suggest_skips_what_cannot_be_picked_and_needs_a_benchmark():

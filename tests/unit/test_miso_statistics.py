@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from sklearn import metrics
 
 from histopick.miso import statistics
-from histopick.miso.scagnostics import hexagonal_bins, scagnostic_distance, scagnostics
+from histopick.miso.statistics import hexagonal_bins, scagnostic_distance, scagnostics
 
 seeds, densities = st.integers(0, 10**6), st.sampled_from([0, 0.05, 0.5, 1])
 

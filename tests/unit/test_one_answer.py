@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 import histopick
 from histopick.schemas.selections import TableOptions
 from histopick.selection.selecting import make_selection
-from histopick.tables.columns import make_columns
 from histopick.tables.companions import noise_columns
 from histopick.tables.reading import read_tables
-from histopick.tables.table import MetricTable, Stated
+from histopick.tables.table import ScoreTable, Stated, make_columns
 from histopick.tables.writing import to_csv
 
 seeds, quick = st.integers(0, 10**6), settings(max_examples=25)
@@ -45,7 +44,7 @@ def test_computed_scores_give_one_answer_from_their_exported_table(tmp_path_fact
         drift = random.normal(0, 0.01, (50, len(scores))).cumsum(axis=1)
         repeats = scores + random.normal(0, 0.02, (5, len(scores)))
         values |= noise_columns(name, scores, scores + drift, repeats)
-    run = MetricTable(epochs, make_columns(values, Stated()))
+    run = ScoreTable(epochs, make_columns(values, Stated()))
     (file := tmp_path_factory.mktemp("table") / "run.csv").write_text(to_csv(run))
     assert_same_answer(make_selection(run), histopick.select(file))
     retyped = (

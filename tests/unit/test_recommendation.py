@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import histopick
+from tests.notices import notices
 from validation import real_curves
 
 TIME = np.linspace(0, 1, 21)
@@ -109,7 +110,7 @@ def test_an_error_in_large_units_does_not_drown_the_shares():
     assert selection.recommended.trades["days_mae"] == pytest.approx(
         -5 + selection.recommended.epoch / 4, abs=0.3
     )
-    assert "divides days_mae by 1.49e+03" in selection.warnings[-1]
+    assert "days_mae by 1.49e+03" in notices(selection)["unlike_units"]
 
 
 @pytest.mark.parametrize(
@@ -122,20 +123,20 @@ def test_an_error_in_large_units_does_not_drown_the_shares():
     ],
 )
 def test_a_collapse_at_the_recommendation_gets_a_warning(rank, warns):
-    assert any("collapse" in w for w in select(f1=PEAK, **rank).warnings) == warns
+    assert ("collapse" in notices(select(f1=PEAK, **rank))) == warns
 
 
 @pytest.mark.parametrize("scored", [TIME == 0, TIME < 0.2])
 def test_a_benchmark_that_stopped_early_does_not_hold_the_recommendation_there(scored):
     selection = select(f1=0.6 + 0.2 * TIME, aji=np.where(scored, 0.5, np.nan))
     assert (selection.recommended.epoch, [*selection.recommended.trades]) == (20, ["f1"])
-    assert any("leaves out aji" in warning for warning in selection.warnings)
+    assert "aji" in notices(selection)["benchmark_left_out"]
 
 
 def test_a_last_checkpoint_with_a_gap_is_not_taken_for_the_last():
     selection = select(f1=0.6 + 0.2 * TIME, aji=np.where(TIME < 1, 0.5, np.nan))
     assert (selection.recommended.epoch, selection.recommended.verdict) == (19, "keep_final")
-    assert "missing at epoch 20" in selection.warnings[-1]
+    assert "epoch 20" in notices(selection)["last_unscored"]
 
 
 @pytest.mark.parametrize("rows", [200, 3000])
@@ -182,7 +183,7 @@ def test_the_last_checkpoint_before_an_early_collapse_is_no_spike():
 def test_a_spike_that_is_set_aside_is_named_and_stays_tied():
     selection = select(f1=0.7 + 0.05 * TIME + 0.15 * (TIME == 0.25))
     assert (selection.recommended.epoch, selection.recommended.tied[0]) == (20, 5)
-    assert "lone high score at epoch 5" in selection.warnings[-1]
+    assert "epoch 5" in notices(selection)["lone_spike"]
 
 
 def test_a_steep_start_and_a_saturated_score_do_not_hide_a_fall():
@@ -202,4 +203,4 @@ def test_a_tiny_error_alone_still_chooses_and_its_vote_is_pointed_out():
     selection = select(0, expr_mse=(1 - PEAK) / 1000)
     assert (selection.recommended.epoch, selection.recommended.verdict) == (8, "clear")
     assert selection.recommended.gain == pytest.approx(7.2e-5, rel=0.02)
-    assert "expr_mse is a benchmark's error, so it votes" in selection.warnings[0]
+    assert "expr_mse" in notices(selection)["guessed_error"]

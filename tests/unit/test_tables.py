@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import histopick
 from histopick import InputError
 from histopick.schemas.selections import TableOptions
-from histopick.tables.columns import assign_roles, make_columns
 from histopick.tables.reading import read_table
-from histopick.tables.table import MetricTable, Stated
+from histopick.tables.table import ScoreTable, Stated, assign_roles, make_columns
 from histopick.tables.writing import to_csv
+from tests.notices import notices
 
 COLUMNS = {"epoch": [1, 2, 3], "rankme": [10.5, 1200.25, 11.5], "crc_f1": [0.81, 0.85, 0.83]}
 CLEAN = "epoch,rankme,crc_f1\n1,10.5,0.81\n2,1200.25,0.85\n3,11.5,0.83\n"
@@ -78,8 +78,8 @@ def test_spreadsheet_with_a_cover_sheet_and_a_title(tmp_path):
 def test_after_a_restart_the_last_value_wins_with_a_warning(tmp_path):
     table = read(tmp_path, CLEAN + "2,20,\n")
     assert table.to_columns() == COLUMNS | {"rankme": [10.5, 20, 11.5]}
-    assert "epoch 2: listed more than once" in table.warnings[0]
-    (warning,) = read(tmp_path, SPELLINGS["lightning.csv"]).warnings
+    assert "epoch 2" in notices(table)["repeated_rows"]
+    (warning,) = notices(read(tmp_path, SPELLINGS["lightning.csv"])).values()
     assert "epoch 2: scored at several steps" in warning
 
 
@@ -200,7 +200,7 @@ def test_an_ignored_score_gets_no_substitute():
 )
 def test_the_scores_of_one_dataset_share_a_vote(names, are_one):
     selection = histopick.select({"epoch": [0, 1]} | {c: [n / 9, 1] for n, c in enumerate(names)})
-    assert any("share one vote" in note for note in selection.notes) == are_one
+    assert ("shared_vote" in notices(selection)) == are_one
 
 
 NAMES = ["crc_f1", "crc_auc", "crc_acc", "rankme", "mine", "train_f1", "m_aji", "x_mse"]
@@ -216,14 +216,14 @@ DIRECTIONS = st.sampled_from(["higher", "lower"])
 )
 def test_export_reads_back_the_same(tmp_path_factory, roles, directions, axis, value):
     values = {name: np.array([value, np.nan]) for name in NAMES}
-    table = MetricTable([0, 5], make_columns(values, Stated(roles, directions)), axis)
+    table = ScoreTable([0, 5], make_columns(values, Stated(roles, directions)), axis)
     back = read(tmp_path_factory.mktemp("export"), to_csv(table))
     assert (back.to_columns(), back.axis) == (table.to_columns(), axis)
     assert (back.roles(), back.directions()) == (table.roles(), table.directions())
 
 
 def test_export_keeps_formulas_as_text():
-    table = MetricTable([1], make_columns({"=cmd|x": np.array([-1.0])}, Stated()))
+    table = ScoreTable([1], make_columns({"=cmd|x": np.array([-1.0])}, Stated()))
     assert to_csv(table) == "epoch,'=cmd|x\n1,-1.0\n"
 
 
@@ -247,7 +247,7 @@ def test_real_logs(real_data, log, lacks_benchmark):
     table = read_table(path, TableOptions())
     assert table.epochs == [int(row["epoch"]) for row in rows]
     assert table.to_columns()[column] == [float(row[column]) for row in rows]
-    assert not any("more than once" in warning for warning in table.warnings)
+    assert "repeated_rows" not in notices(table)
 
     if lacks_benchmark:
         with pytest.raises(InputError, match="no benchmark"):
@@ -268,7 +268,7 @@ def test_a_rows_split_and_benchmark_go_into_its_names(tmp_path, content):
     voting = {
         n: table.columns[n].values[0] for n, role in table.roles().items() if role != "ignored"
     }
-    assert (voting, table.warnings) == ({"val_crc_f1": 0.5, "val_bach_f1": 0.6}, [])
+    assert (voting, table.notices) == ({"val_crc_f1": 0.5, "val_bach_f1": 0.6}, [])
 
 
 @pytest.mark.parametrize("scores", [(0.9, 1.2), (0.9, -3), (950, 800)])
@@ -286,20 +286,20 @@ def test_a_score_that_starts_below_one_percent_is_in_percent_with_its_error(tmp_
     table = read(tmp_path, "epoch,acc,acc_stderr\n1,0.1,0.05\n2,0.8,0.2\n3,35,1\n4,60,2")
     assert table.columns["acc"].values == pytest.approx([0.001, 0.008, 0.35, 0.6])
     assert table.columns["acc"].stderr == pytest.approx([0.0005, 0.002, 0.01, 0.02])
-    assert "0.8 (epoch 2) is below 1%" in table.warnings[0]
+    assert "0.8 (epoch 2)" in notices(table)["percentages"]
 
 
 @pytest.mark.parametrize("last", ['{"epoch": 4, "ra', '"epoch": 4}', "\0\0\0"])
 def test_a_broken_last_line_of_json_lines_gets_a_note(tmp_path, last):
     table = read(tmp_path, FRAME.to_json(orient="records", lines=True) + last, "log.txt")
     assert table.to_columns() == COLUMNS
-    assert "skipped line 4" in table.warnings[0]
+    assert "line 4" in notices(table)["skipped_rows"]
 
 
 def test_names_with_a_dash_may_be_benchmarks(tmp_path):
     table = read(tmp_path, "epoch,CRC - Test F1,BACH - Test F1\n1,0.5,0.6")
     assert len(table.benchmarks()) == 2
-    assert "CRC, BACH were taken for benchmarks" in table.warnings[0]
+    assert "CRC, BACH" in notices(table)["taken_for_benchmarks"]
 
 
 @pytest.mark.parametrize(
@@ -369,7 +369,7 @@ def test_an_axis_that_the_table_lacks_is_refused(table, axis, message):
 def test_files_without_numbers_are_taken_in_order_and_that_is_said():
     selection = histopick.select({"file": ["b.pt", "a.pt"], "f1": [0.5, 0.6]})
     assert selection.recommended.file == "a.pt"
-    assert "a.pt is taken for the last" in selection.warnings[0]
+    assert "a.pt" in notices(selection)["numbered_by_order"]
 
 
 @pytest.mark.parametrize("cells", ["0.8,0.01", "80,1", "80%,1%", "80,1%", "80%,1"])
@@ -386,3 +386,43 @@ def test_flags_settle_that_names_with_a_dash_are_benchmarks():
     names = ["A - crc_f1", "B - crc_f1"]
     table = read_table({n: [1] for n in ["Step", *names]}, TableOptions(classification=names))
     assert len(table.benchmarks()) == 2
+
+
+@pytest.mark.parametrize("index", [None, "stored", "range"])
+def test_typed_columns_give_what_their_text_gives(tmp_path, index):
+    frame = pd.DataFrame(
+        {
+            "epoch": [0, 1, 2],
+            "crc_f1": np.array([50, np.nan, 75], np.float32),
+            "rankme": pd.array([3, None, 1234], "Int64"),
+            "bach": [{"f1": 0.5}, {"f1": 0.25}, None],
+            "file": ["a.pt", None, "c.pt"],
+        }
+    )
+    if index:
+        epochs = pd.RangeIndex(3, name="epoch") if index == "range" else frame["epoch"].copy()
+        frame = frame.drop(columns="epoch").set_index(epochs)
+    frame.to_parquet(tmp_path / "t.parquet", index=index == "stored" or None)
+    for source in (frame, tmp_path / "t.parquet", frame):  # reading must not change the frame
+        table = read_table(source, TableOptions())
+        assert table.files == {0: "a.pt", 2: "c.pt"}
+        assert {name: own for name, own in table.to_columns().items() if any(own)} == {
+            "epoch": [0, 1, 2],
+            "crc_f1": [0.5, None, 0.75],
+            "rankme": [3, None, 1234],
+            "bach/f1": [0.5, 0.25, None],
+        }
+
+
+def test_masked_scores_are_missing_and_dates_stay_dates():
+    scores = np.ma.masked_array([0.99, 0.7], mask=[True, False])
+    table = read_table({"epoch": [1, 2], "crc_f1": scores}, TableOptions())
+    assert table.to_columns()["crc_f1"] == [None, 0.7]
+    days = pd.to_datetime(["2020-01-01", "2020-01-02"]).as_unit("ns")
+    frame = pd.DataFrame({"run": days, "epoch": 1, "crc_f1": [0.5, 0.9]})
+    assert histopick.select(frame).run == "2020-01-02 00:00:00"
+
+
+def test_a_wandb_run_with_no_score_is_left_out(tmp_path):
+    (file := tmp_path / "t.csv").write_text("Step,a - crc_f1,b - crc_f1\n1,0.5,\n2,0.6,\n")
+    assert "b" in notices(histopick.select(file))["unscored_run"].split(",")[0].split()

@@ -6,12 +6,11 @@ from scipy.stats import multivariate_normal
 from sklearn.datasets import load_digits
 
 import histopick
-from histopick.selection import gaussian_process
+from histopick.selection import curves
 from histopick.selection.noise import KnownNoise
 from histopick.selection.selecting import make_selection
-from histopick.tables.columns import make_columns
 from histopick.tables.companions import noise_columns
-from histopick.tables.table import MetricTable, Stated
+from histopick.tables.table import ScoreTable, Stated, make_columns
 from validation import drifting_features, simulation
 from validation.simulation import EPOCHS, against_the_truth, as_table, simulate
 
@@ -21,15 +20,13 @@ def test_regression_equals_a_literal_average_of_gaussian_processes(known):
     random, time = np.random.default_rng(0), np.linspace(0, 1, 9)
     values = 0.8 - (time - 0.4) ** 2 / 3 + random.normal(0, 0.02, 9) - 0.3 * (time > 0.8)
     piece, shared = (time > 0.8).astype(int), random.normal(0, known / 5, (9, 25))
-    points = gaussian_process.Points(
-        time, values, piece, np.ones(9), shared @ shared.T, known, 0.004, 0.02
-    )
-    fit = gaussian_process.regress(points)
+    points = curves.Points(time, values, piece, np.ones(9), shared @ shared.T, known, 0.004, 0.02)
+    fit = curves.regress(points)
 
     usual, span = 0.3 * known or 0.005 * np.median(values), np.ptp(values)
     levels = 30.0 * (piece[:, None] == piece)  # as good as flat
     models = []
-    for shape in gaussian_process._shapes(time, piece):
+    for shape in curves._shapes(time, piece):
         for amplitude in np.geomspace(max(usual, known) / 30, 30 * span, 25):
             for scatter in np.geomspace(0.004, span, 10 if known else 48):
                 prior = levels + amplitude**2 * shape
@@ -45,6 +42,13 @@ def test_regression_equals_a_literal_average_of_gaussian_processes(known):
     covariance += np.cov(means.T, aweights=weights, ddof=0)
     np.testing.assert_allclose(fit.mean, mean, atol=5e-5)
     np.testing.assert_allclose(fit.covariance, covariance, atol=0.01 * covariance.max())
+
+
+def test_benchmarks_that_move_together_are_believed_on_a_short_run():
+    falling = np.array([0.9008, 0.8988, 0.8946, 0.8926, 0.8918, 0.8922])
+    table = {"epoch": range(1, 7), "a_f1": falling}
+    assert histopick.select(table).recommended.verdict == "keep_final"
+    assert histopick.select(table | {"b_f1": falling + [0.03, 0.031] * 3}).recommended.epoch <= 2
 
 
 def share(rows, key):
@@ -96,7 +100,7 @@ def selection_with(resampled=None, repeated=None, stderr=None):
         if stderr is None
         else {"f1_stderr": stderr}
     )
-    return make_selection(MetricTable([1, 2, 3], make_columns(values, Stated())))
+    return make_selection(ScoreTable([1, 2, 3], make_columns(values, Stated())))
 
 
 def test_a_test_set_that_is_easier_for_all_alike_leaves_no_doubt():

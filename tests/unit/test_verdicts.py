@@ -13,8 +13,9 @@ from scipy import stats
 
 import histopick
 from histopick import InputError
-from histopick.selection.ranking import rank
-from histopick.selection.wording import latex_table
+from histopick._utils.markup import latex_table
+from histopick.selection.comparing import rank
+from tests.notices import notices
 from validation.simulation import as_table
 from validation.verdicts import winner
 
@@ -75,15 +76,15 @@ def test_alike_runs_are_not_told_apart_and_a_run_that_was_resumed_is_one(rows):
     )
     assert (selection.recommended.run, selection.recommended.verdict) == ("b", "likely")
     assert "b and a cannot be told apart" in str(selection)
-    assert "Left out none, with no benchmark score." in selection.warnings
+    assert "none" in notices(selection)["unscored_run"]
     resumed = histopick.select(own.assign(run_id=["x"] * 4 + ["y"] * 6))
     assert (resumed.runs, len(resumed.table["epoch"])) == ([], 10)
-    assert "one run that was resumed" in resumed.warnings[0]
+    assert "resumed_run" in notices(resumed)
 
 
 def test_runs_with_one_score_each_need_no_time():
     table = {"model": ["a", "b"], "crc_f1": [0.9, 0.895]}
-    assert "assumed to be 1% of the score" in str(histopick.select(table).warnings)
+    assert "1%" in notices(histopick.select(table))["assumed_noise"]
     verdicts = [
         histopick.select(table | {"crc_f1_stderr": [error] * 2}).recommended.verdict
         for error in (0.01, 0.0005)
@@ -103,7 +104,7 @@ def test_seeds_are_averaged_and_give_the_standard_error():
     )
     short = histopick.select(pandas.DataFrame(table)[:-1])
     assert short.table["crc_f1"][-1] is None
-    assert "Not every seed has each score at epoch 4" in str(short.warnings)
+    assert "epoch 4" in notices(short)["replicate_gaps"]
 
 
 def test_folds_are_paired_as_in_a_paired_t_test():
@@ -161,7 +162,9 @@ def test_what_is_no_set_of_runs(rows):
 def test_a_plot_has_each_run_and_its_bands(rows, tmp_path):
     selection = histopick.select(rows.assign(crc_f1_stderr=0.01))
     [panel] = selection.plot(tmp_path / "a.svg").spec["concat"]
-    assert [p["high"] - p["value"] for p in panel["data"]["values"]] == pytest.approx([0.0196] * 30)
+    assert [p["high"] - p["value"] for p in panel["data"]["values"]] == pytest.approx(
+        [0.0196] * 30, rel=1e-4
+    )
     assert {*LEVELS, "crc_f1"} < {*ElementTree.parse(tmp_path / "a.svg").getroot().itertext()}
     for name, start in (("a.PDF", b"%PDF"), ("a.png", b"\x89PNG")):
         histopick.select(rows.query("run == 'lr3'")).plot(tmp_path / name)
@@ -215,7 +218,7 @@ def test_what_is_no_seed_or_no_restart_is_not_taken_for_one(rows, tmp_path):
         best = histopick.select(table).recommended
         assert (best.run, best.epoch, best.gain) == ("lr=0.0001", 6, pytest.approx(0.1, abs=0.005))
     each_at_its_best = {"run": ["a", "b"], "epoch": [40, 60], "crc_f1": [0.8, 0.9]}
-    assert "leave out the epoch column" in histopick.select(each_at_its_best).warnings[0]
+    assert "resumed_run" in notices(histopick.select(each_at_its_best))
     with pytest.raises(InputError, match="in percent in a, and not in b"):
         histopick.select(
             {"a": {"epoch": [1], "knn": [70]}, "b": {"epoch": [1], "knn": [0.8]}},
@@ -237,7 +240,7 @@ def test_a_total_is_no_run_and_an_empty_column_is_not_blamed_on_the_seeds():
     }
     verdict = histopick.select(table)
     assert verdict.recommended.run == "b"
-    assert "The last row is a total, and is left out." in verdict.warnings
+    assert "total_row" in notices(verdict)
     with pytest.raises(InputError, match="crc_f1 has no values"):
         histopick.select({"seed": [0, 1], "epoch": [1, 1], "crc_f1": [None, None]})
 

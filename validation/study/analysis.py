@@ -13,7 +13,7 @@ from histopick.client.scan import default_run_name
 from histopick.schemas.selections import Selection
 from histopick.selection.noise import KnownNoise
 from histopick.tables.companions import noise_columns
-from histopick.tables.table import Column, MetricTable
+from histopick.tables.table import Column, ScoreTable
 from histopick_store.models import Run
 from histopick_store.results import run_table
 from histopick_store.settings import StoreSettings
@@ -61,13 +61,13 @@ def answer(encoders: list[str], output: Path) -> None:
         print(f"{title}: Spearman's correlation is {spearmanr(first, second).statistic:.2f}")
 
 
-def scores_of(name: str) -> MetricTable:
+def scores_of(name: str) -> ScoreTable:
     """From the store, since only it has the bootstrap's resamples."""
     with Store(StoreSettings()).transaction() as db:
         return run_table(db, db.scalars(select(Run).filter_by(name=name)).one())
 
 
-def column_of(table: MetricTable, name: str) -> Column:
+def column_of(table: ScoreTable, name: str) -> Column:
     """Whether or not it votes in that run."""
     [found] = {name, f"extra_{name}", f"held_out_{name}"} & table.columns.keys()
     return table.columns[found]

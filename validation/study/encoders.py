@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 import histopick
-from histopick.encoders.checkpoint import Checkpoint, read_checkpoint
-from histopick.encoders.discovery import find_one_checkpoint
+from histopick.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from histopick.checkpoints.discovery import find_one_checkpoint
 from tools.folders import real_data
 from validation.study.training import RUN, START
 

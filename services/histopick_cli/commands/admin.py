@@ -39,18 +39,18 @@ def token(
     as_json: options.Json = False,
 ) -> None:
     """Make a token, and print only that."""
-    from histopick_store import tokens
+    from histopick_store import access
     from histopick_store.access import Caller, Scope
 
     Named.checked({"name": team}, "--team")
     TokenCreate.checked({"role": role, "name": name})
     store = _store().open()
     with store.transaction() as db:
-        if if_none and tokens.any_made(db):
+        if if_none and access.any_made(db):
             TerminalReporter().status("There are tokens already, so none was made.")
             return
-        operator = Caller(store, tokens.team_named(db, team), "admin", "the operator")
-        made, secret = tokens.issue(db, operator.team_id, role, name)
+        operator = Caller(store, access.team_named(db, team), "admin", "the operator")
+        made, secret = access.issue(db, operator.team_id, role, name)
         Scope(db, operator).record(f"made {role} token {made.id} ({name})")
     print_result(as_json, {"id": made.id, "token": secret}, secret)
 
@@ -95,7 +95,7 @@ def backup(
     as_json: options.Json = False,
 ) -> None:
     """Back up the database and the stored files. Work can go on meanwhile."""
-    from histopick_store.backup.saving import back_up
+    from histopick_store.backup import back_up
 
     store = _store_with_blobs()
     if not (store.is_shared or store.settings.database_path.exists()):
@@ -127,11 +127,11 @@ def restore(
     as_json: options.Json = False,
 ) -> None:
     """Add a backup or an embedded home to the stores. Nothing is overwritten."""
-    from histopick_store.backup import restoring
+    from histopick_store import backup
 
     if team is not None:
         Named.checked({"name": team}, "--team")
-    added = restoring.restore(_store_with_blobs(), path, TerminalReporter(), team, blobs_only)
+    added = backup.restore(_store_with_blobs(), path, TerminalReporter(), team, blobs_only)
     what = f"{counted(added.runs, 'run')}, {counted(added.datasets, 'dataset')}"
     what += f" and {counted(added.blobs, 'blob')}"
     result = added._asdict() | {"snapshot": str(added.snapshot)}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import histopick
+from histopick.schemas.common import Notice
 from histopick.schemas.training import TrainingRequest, TrainSettings
 from histopick_cli import options
 from histopick_cli.selection_view import print_selection
@@ -69,7 +70,7 @@ def demo(
         with tempfile.TemporaryDirectory(dir=client.api.scratch()) as folder:
             run = _trained_run(client, Path(folder))
         selection = wait_and_select(client.api, Submission(run, stopped_jobs(client.api, run.id)))
-    selection.warnings.insert(0, CAVEAT)
+    selection.notices.insert(0, Notice("synthetic", CAVEAT))
     histopick.report(selection, output)
     if as_json:
         print_json({**dict(selection), "report": output})

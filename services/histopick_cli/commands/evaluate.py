@@ -9,10 +9,9 @@ from rich.filesize import decimal
 
 import histopick
 from histopick._utils.reporting import reporting_to
-from histopick._utils.text import counted
-from histopick.schemas.selections import Axis
-from histopick.selection.wording import duration
-from histopick_cli import options, suite_flags
+from histopick._utils.text import counted, duration
+from histopick.schemas.common import Axis
+from histopick_cli import options
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import TerminalReporter, exit_with, print_result, print_table, say
 
@@ -41,8 +40,8 @@ def evaluate(
             help="Unlabelled tiles for the rank metrics, which the paper's picks need.",
         ),
     ] = None,
-    benchmark: suite_flags.Benchmarks = None,
-    held_out: suite_flags.HeldOut = None,
+    benchmark: options.Benchmarks = None,
+    held_out: options.HeldOut = None,
     init: Annotated[
         str | None,
         typer.Option(
@@ -51,9 +50,9 @@ def evaluate(
             "step 0.",
         ),
     ] = None,
-    branch: suite_flags.Branch = None,
-    model: suite_flags.Model = None,
-    key: suite_flags.Key = None,
+    branch: options.Branch = None,
+    model: options.Model = None,
+    key: options.Key = None,
     axis: Annotated[
         Axis | None,
         typer.Option(
@@ -61,9 +60,9 @@ def evaluate(
             "two share an epoch."
         ),
     ] = None,
-    profile: suite_flags.ProfileName = None,
-    config: suite_flags.Config = None,
-    rank_metrics: suite_flags.RankMetrics = None,
+    profile: options.ProfileName = None,
+    config: options.Config = None,
+    rank_metrics: options.RankMetrics = None,
     mpp: Annotated[
         list[float] | None,
         typer.Option(
@@ -72,15 +71,27 @@ def evaluate(
             "choice."
         ),
     ] = None,
+    suite: Annotated[
+        str | None,
+        typer.Option(
+            metavar="paper|eva|FILE.toml",
+            help="Benchmarks by name. --benchmark and --held-out add to it.",
+        ),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Take only these of the suite.")
+    ] = None,
+    data: options.DataFolder = None,
+    column: options.Column = None,
     group_regex: options.GroupRegex = None,
     no_groups: options.NoGroups = False,
     skip_corrupt: options.SkipCorrupt = False,
     budget: Annotated[
-        int | None,
+        str | None,
         typer.Option(
-            metavar="N",
-            min=0,
-            help="Save time by running the benchmarks on only N checkpoints. 0 lifts the limit.",
+            metavar="auto|N",
+            help="Save time. auto measures until the answer is settled, N gives the benchmarks to "
+            "so many checkpoints, and 0 lifts the limit.",
         ),
     ] = None,
     in_place: Annotated[
@@ -152,14 +163,21 @@ def evaluate(
     DATA is a path, or the name of a dataset from `histopick dataset add`. If you run the command
     again, only new checkpoints are scored, and the options that you omit keep their values.
     """
-    given = locals() | suite_flags.parsed(benchmark, held_out, rank_metrics)
+    given = locals() | options.parsed(benchmark, held_out, rank_metrics)
+    given["columns"] = options.stated_columns(column) or None
     from histopick.workflows.dry_run import DryRun
+    from histopick.workflows.evaluation import Interrupted
 
     arguments: dict[str, Any] = {
         name: given.get(name) for name in signature(histopick.evaluate).parameters
     }
-    with reporting_to(TerminalReporter()):
-        result = histopick.evaluate(**arguments)
+    try:
+        with reporting_to(TerminalReporter()):
+            result = histopick.evaluate(**arguments)
+    except Interrupted as interrupt:
+        print_result(as_json, interrupt.selection, print_selection)
+        TerminalReporter().status("Stopped. The scores are kept: run the same command to go on.")
+        raise
     if isinstance(result, DryRun):
         print_result(as_json, result, _print_dry_run)
     else:

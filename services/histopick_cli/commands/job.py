@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from histopick._utils.text import duration
 from histopick.schemas.jobs import JobInfo, JobLog, JobState
-from histopick.selection.wording import duration
 from histopick_cli import options
 from histopick_cli.terminal import print_result, print_table, say
 

@@ -12,7 +12,7 @@ from histopick_cli import options
 from histopick_cli.terminal import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from histopick.tables.table import MetricTable
+    from histopick.tables.table import ScoreTable
 
 app = options.group("Take a run's metrics out, or bring your own in.")
 
@@ -63,7 +63,7 @@ def import_(
             body |= {"epochs": None, "axis": None}
         request = RunImport.checked(body | {"run": name}, file)
         report = client.api.http.fetch(ImportReport, "POST", "/imports", request)
-    report.warnings += table.warnings
+    report.warnings += [notice.text for notice in table.notices]
     if as_json:
         print_json(report)
         return
@@ -78,7 +78,7 @@ def import_(
         say(f"Warning: {warning}", "yellow")
 
 
-def _import_body(table: "MetricTable", epoch_offset: int) -> dict[str, object]:
+def _import_body(table: "ScoreTable", epoch_offset: int) -> dict[str, object]:
     filled = [name for name, column in table.columns.items() if column.known.any()]
     values, stated = table.to_columns(), table.stated
     files = [table.files.get(epoch, "").rpartition("../")[2] or None for epoch in table.epochs]

@@ -5,8 +5,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from histopick._utils.text import number
 from histopick.errors import HistopickError
-from histopick.evaluation.config import command_table
+from histopick.evaluation.methods import command_table
 from histopick.schemas.common import from_reply
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import (
@@ -21,8 +22,7 @@ from histopick.schemas.miso import (
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.settings import Profile
 from histopick.schemas.suites import BranchName
-from histopick.selection.wording import number
-from histopick_cli import options, suite_flags
+from histopick_cli import options
 from histopick_cli.terminal import TerminalReporter, print_result, print_table, say
 
 app = options.group("Test a patch classifier and its explanations on generated megapixel images.")
@@ -50,13 +50,12 @@ def generate(
     images: Images = None,
     group_regex: options.GroupRegex = None,
     seed: Seed = None,
-    config: suite_flags.Config = None,
+    config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a scenario's images, the masks of their salient objects, and a manifest."""
-    from histopick.miso.generator import Generator
+    from histopick.miso.generator import Generator, write_images
     from histopick.miso.sources import find_sources
-    from histopick.miso.writing import write_images
 
     settings = miso_settings(scenario, profile, _overrides(config, seed))
     generator = Generator(settings, find_sources(settings, images, group_regex))
@@ -82,13 +81,13 @@ def run(
     images: Images = None,
     group_regex: options.GroupRegex = None,
     seed: Seed = None,
-    config: suite_flags.Config = None,
+    config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a model on a scenario, and write its report card."""
+    from histopick.checkpoints.discovery import find_one_checkpoint
     from histopick.client.weights import prepare_weights
-    from histopick.encoders.discovery import find_one_checkpoint
-    from histopick.miso.page import PAGE, write_card
+    from histopick.miso import PAGE, write_card
     from histopick.miso.sources import find_sources
 
     is_network = model in get_args(Network)

@@ -9,12 +9,11 @@ from urllib.parse import quote
 import typer
 
 from histopick._utils.files import atomic_write, read_range
-from histopick._utils.text import truncated_list
+from histopick._utils.text import number, truncated_list
 from histopick.errors import NotFoundError
 from histopick.schemas.runs import AliasInfo, Rewind, RunInfo
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Sharing
-from histopick.selection.wording import number
 from histopick_cli import options
 from histopick_cli.terminal import confirm, print_fields, print_json, print_result, print_table, say
 
@@ -140,7 +139,7 @@ def download(
 
 
 def _save_encoder(api: "Api", run: int, epoch: int, folder: Path) -> Path:
-    from histopick.encoders.as_scored import as_scored
+    from histopick.checkpoints.as_scored import as_scored
 
     route, suite = f"/runs/{run}/checkpoints/{epoch}/weights", api.run_info(run).suite or Suite()
     # By way of the whole file, whose download resumes and is checked.

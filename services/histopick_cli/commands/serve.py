@@ -37,8 +37,8 @@ def serve(
     """
     import uvicorn
 
-    from histopick_cli.server import create_app, create_lone_dashboard
-    from histopick_store import tokens
+    from histopick_local import create_app, create_lone_dashboard
+    from histopick_store import access
     from histopick_store.access import Caller
     from histopick_store.settings import StoreSettings
     from histopick_store.store import Store
@@ -71,12 +71,12 @@ def serve(
     store = Store(settings).open()
     make_home(settings.home)
     # Whoever starts a home's server can read its files anyway. The token ends with the process.
-    owner, secret = None if store.is_shared else tokens.local_caller(store), secrets.token_urlsafe()
+    owner, secret = None if store.is_shared else access.local_caller(store), secrets.token_urlsafe()
 
     def authenticate(token: str | None) -> Caller | None:
-        if owner and tokens.matches(token, secret):
+        if owner and access.matches(token, secret):
             return owner
-        return tokens.authenticate(store, token)
+        return access.authenticate(store, token)
 
     with ExitStack() as cleanup:
         checks: list[Callable[[], None]] = []

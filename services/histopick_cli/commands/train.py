@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from histopick.errors import HistopickError, InputError
-from histopick.evaluation.config import command_table
+from histopick.evaluation.methods import command_table
 from histopick.schemas.training import ModelName, TrainingInfo, TrainingRequest, TrainSettings
-from histopick_cli import options, suite_flags
+from histopick_cli import options
 from histopick_cli.selection_view import print_selection
 from histopick_cli.terminal import exit_with, print_result
 
@@ -34,9 +34,9 @@ def train(
             help="The architecture. By default, vit_small. With --init it is that checkpoint's."
         ),
     ] = None,
-    config: suite_flags.Config = None,
-    benchmark: suite_flags.Benchmarks = None,
-    held_out: suite_flags.HeldOut = None,
+    config: options.Config = None,
+    benchmark: options.Benchmarks = None,
+    held_out: options.HeldOut = None,
     rank_tiles: Annotated[
         str | None,
         typer.Option(
@@ -45,9 +45,9 @@ def train(
             "out.",
         ),
     ] = None,
-    branch: suite_flags.Branch = None,
-    profile: suite_flags.ProfileName = None,
-    rank_metrics: suite_flags.RankMetrics = None,
+    branch: options.Branch = None,
+    profile: options.ProfileName = None,
+    rank_metrics: options.RankMetrics = None,
     group_regex: options.GroupRegex = None,
     no_groups: options.NoGroups = False,
     skip_corrupt: options.SkipCorrupt = False,
@@ -85,7 +85,7 @@ def train(
     # Here `tiles`, `model` and `key` are about the training, and not about what is scored.
     scored = {"tiles": rank_tiles, "model": None, "key": None}
     suite = SuiteOptions.among(
-        locals() | suite_flags.parsed(benchmark, held_out, rank_metrics) | scored
+        locals() | options.parsed(benchmark, held_out, rank_metrics) | scored
     )
     with options.connect() as client:
         problems, source = [], config and f"{config}, [train]"

@@ -1,7 +1,6 @@
 """A run's checkpoints and their weights."""
 
-import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import product
@@ -14,30 +13,29 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from histopick._utils.files import Chunks
-from histopick.encoders.as_scored import as_scored
+from histopick.checkpoints.as_scored import as_scored
 from histopick.errors import ForbiddenError, NotFoundError
 from histopick.schemas.common import FileName, Name, Page
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, ResultInfo
 from histopick.schemas.suites import Suite
-from histopick.scores.samples import SAMPLES, SAMPLES_TABLE, samples_csv
-from histopick_registry.receiving import BINARY_BODY, receive_blob
-from histopick_registry.sending import (
+from histopick.scores.outcome import SAMPLES, SAMPLES_TABLE, samples_csv
+from histopick_registry.suites import follow_reading
+from histopick_registry.transfers import (
+    BINARY_BODY,
     blob_response,
     media_type_of,
     read_index,
     read_whole,
+    receive_blob,
     stream_response,
 )
-from histopick_registry.suites import follow_reading
 from histopick_store.access import Scope
-from histopick_store.blobs.catalogue import size_of
+from histopick_store.blobs import size_of
 from histopick_store.models import Checkpoint, Dataset, Evaluation, Result, Run
-from histopick_store.reconcile import with_weights
 from histopick_store.recording import record_epoch
-from histopick_store.results import results_of
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, EpochInPath, RowId, closed_router
+from histopick_store.results import results_of, with_weights
+from histopick_store.web import Authenticated, EpochInPath, Paging, RowId, closed_router
 
 router = closed_router("checkpoints")
 
@@ -56,7 +54,7 @@ def get_checkpoint(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -> 
         run = scope.get(Run, run_id)
         found = scope.db.scalars(select(Checkpoint).filter_by(run_id=run.id, epoch=epoch)).all()
         if not found:
-            raise NotFoundError(f"Run {run.name} has no epoch {epoch}.")
+            raise NotFoundError(f"Run {run.name} has no {run.at(epoch)}.")
         return _infos(scope.db, run, found)[0]
 
 
@@ -71,8 +69,8 @@ def record_checkpoint(
     with caller.transaction() as scope:
         run = scope.to_change(Run, run_id)
         verb = "replaced" if update.replace else "recorded"
-        scope.record(f"{verb} epoch {epoch} of run {run.name}")
         checkpoint = record_epoch(scope.db, run, epoch, update)
+        scope.record(f"{verb} {run.at(epoch)} of run {run.name}")
         follow_reading(scope, run, update)
         return _infos(scope.db, run, [checkpoint])[0]
 
@@ -107,11 +105,13 @@ def download_weights(
         checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
         if not checkpoint.in_place:
             return blob_response(request, scope, run.team_id, str(checkpoint.weights))
-    return stream_response(request, str(checkpoint.weights), *_in_place(run, checkpoint))
+    return stream_response(request, str(checkpoint.weights), *_in_place(request, run, checkpoint))
 
 
 @router.get("/runs/{run_id}/checkpoints/{epoch}/encoder", response_class=StreamingResponse)
-def download_encoder(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -> StreamingResponse:
+def download_encoder(
+    caller: Authenticated, request: Request, run_id: RowId, epoch: EpochInPath
+) -> StreamingResponse:
     """Download the branch that the run scored, with its settings, under a name that says its
     format.
     """
@@ -119,7 +119,7 @@ def download_encoder(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -
         checkpoint = _with_weights(scope, run := scope.get(Run, run_id), epoch)
         size = 0 if checkpoint.in_place else size_of(scope.db, run.team_id, str(checkpoint.weights))
     if checkpoint.in_place:
-        size, chunks = _in_place(run, checkpoint)
+        size, chunks = _in_place(request, run, checkpoint)
     else:
         chunks = caller.store.blobs.read(run.team_id, str(checkpoint.weights), 0, size)
     file = as_scored(chunks, size, Suite.model_validate(run.suite or {}))
@@ -133,18 +133,14 @@ def download_encoder(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -
 
 def _with_weights(scope: Scope, run: Run, epoch: int) -> Checkpoint:
     if (checkpoint := scope.db.scalar(with_weights(run).filter_by(epoch=epoch))) is None:
-        raise NotFoundError(
-            f"Run {run.name} has no weights for {run.axis} {epoch}, or pruned them."
-        )
+        raise NotFoundError(f"Run {run.name} has no weights for {run.at(epoch)}, or pruned them.")
     return checkpoint
 
 
-def _in_place(run: Run, checkpoint: Checkpoint) -> tuple[int, Chunks]:
-    # By name, since it takes torch, which only a home has. So has only a home such checkpoints.
-    opened = pkgutil.resolve_name("histopick.encoders.in_place:open_in_place")(
-        checkpoint.place, checkpoint.weights, checkpoint.how_read, run.reader_version
-    )
-    return opened.size, opened.chunks()
+def _in_place(request: Request, run: Run, checkpoint: Checkpoint) -> tuple[int, Chunks]:
+    """Return the size and content of weights that lie in the user's file. Only a home has such."""
+    read: Callable[..., tuple[int, Chunks]] = request.app.state.read_in_place
+    return read(checkpoint.place, checkpoint.weights, checkpoint.how_read, run.reader_version)
 
 
 @router.get(
@@ -172,7 +168,9 @@ def download_artifact(
                     return _samples_response(scope, dataset, result)
                 digest = result.artifacts[name]
                 return blob_response(request, scope, run.team_id, digest, media_type_of(name))
-    raise NotFoundError(f"Epoch {epoch} of run {run.name} has no {name} for {evaluation}.")
+    raise NotFoundError(
+        f"{run.at(epoch).title()} of run {run.name} has no {name} for {evaluation}."
+    )
 
 
 def _artifacts(evaluation: Evaluation, result: Result) -> list[str]:

@@ -12,13 +12,12 @@ from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.schemas.common import Name, Page
 from histopick.schemas.datasets import About, DatasetCreate, DatasetInfo, Manifest
 from histopick.schemas.teams import Sharing
-from histopick_registry.sending import blob_response, read_index
+from histopick_registry.transfers import blob_response, read_index
 from histopick_store.access import Scope
-from histopick_store.blobs.catalogue import require
+from histopick_store.blobs import require
 from histopick_store.database import insert
 from histopick_store.models import Dataset, Run
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, DigestInPath, RowId, closed_router
+from histopick_store.web import Authenticated, DigestInPath, Paging, RowId, closed_router
 
 router = closed_router("datasets")
 

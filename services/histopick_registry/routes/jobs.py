@@ -1,12 +1,13 @@
 """Jobs, one by one and by run."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal, get_args
 
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 from sqlalchemy import func, select
-from sqlalchemy.orm import selectinload
+from sqlalchemy.orm import Session, selectinload
 
 from histopick.errors import NotFoundError
 from histopick.schemas.common import Id, Name, Page
@@ -19,14 +20,12 @@ from histopick.schemas.jobs import (
     RunProgress,
     WorkerInfo,
 )
-from histopick_registry.job_infos import job_infos
-from histopick_registry.sending import blob_response, media_type_of
+from histopick_registry.transfers import blob_response, media_type_of
 from histopick_store import job_queue
-from histopick_store.models import Job, Run
+from histopick_store.job_queue import live_workers
+from histopick_store.models import Job, Run, Worker
 from histopick_store.reconcile import reconcile_after, reconcile_wholly
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, RowId, closed_router
-from histopick_store.workers import live_workers
+from histopick_store.web import Authenticated, Paging, RowId, closed_router
 
 router = closed_router("jobs")
 
@@ -125,3 +124,38 @@ def get_progress(caller: Authenticated, run_id: RowId) -> RunProgress:
             work_left=sum(work for state, _, work in rows if state in ACTIVE_STATES),
             running=job_infos(scope.db, running),
         )
+
+
+def job_infos(db: Session, jobs: Sequence[Job]) -> list[JobInfo]:
+    workers = live_workers(db) if any(job.state == "queued" for job in jobs) else ()
+    return [
+        JobInfo(
+            id=job.id,
+            kind=job.kind,
+            title=job.title,
+            run=job.run and job.run.name,
+            epoch=job.checkpoint and job.checkpoint.epoch,
+            evaluations=list(job.spec.get("protocols", ())),
+            pool=job.pool,
+            state=job.state,
+            attempt=job.attempt,
+            progress=job.progress,
+            error=job.error,
+            created_at=job.created_at,
+            seconds=job.seconds,
+            seconds_left=job.seconds_left if job.state == "running" else None,
+            worker=job.worker,
+            waiting=_waiting(job.pool, workers) if job.state == "queued" else None,
+            result=job.result,
+            artifacts=sorted(job.artifacts),
+        )
+        for job in jobs
+    ]
+
+
+def _waiting(pool: str, workers: Sequence[Worker]) -> str:
+    if not (serving := [worker for worker in workers if pool in worker.pools]):
+        return f"No worker serves the {pool} pool. Start one: histopick worker --pool {pool}"
+    return (
+        f"Every {pool} worker is busy." if all(w.busy for w in serving) else "It is about to start."
+    )

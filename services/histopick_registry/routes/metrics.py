@@ -13,7 +13,7 @@ from histopick_store.models import Run
 from histopick_store.reconcile import reconcile
 from histopick_store.recording import record_table
 from histopick_store.results import run_table
-from histopick_store.web.routing import Authenticated, RowId, closed_router
+from histopick_store.web import Authenticated, RowId, closed_router
 
 router = closed_router("metrics")
 

@@ -4,12 +4,11 @@ from histopick._utils.files import digest_of
 from histopick.errors import NotFoundError
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import MisoRequest, ReportCard
-from histopick_registry.job_infos import job_infos
+from histopick_registry.routes.jobs import job_infos
 from histopick_store import job_queue
-from histopick_store.blobs.catalogue import require
+from histopick_store.blobs import require
 from histopick_store.models import Job
-from histopick_store.pools import default_pool
-from histopick_store.web.routing import Authenticated, RowId, closed_router
+from histopick_store.web import Authenticated, RowId, closed_router
 
 router = closed_router("miso")
 
@@ -27,7 +26,7 @@ def submit_miso(caller: Authenticated, body: MisoRequest) -> JobInfo:
             kind="miso",
             title=f"MISO {body.scenario} with {model}, {body.profile} profile",
             key=digest_of(spec),
-            pool=body.pool or default_pool(caller.store.settings),
+            pool=body.pool or caller.store.default_pool,
             spec=spec,
             inputs=inputs,
             work=1,

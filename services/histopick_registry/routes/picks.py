@@ -10,12 +10,11 @@ from histopick.errors import NotFoundError
 from histopick.schemas.common import Epoch, Page
 from histopick.schemas.runs import AliasInfo, Prunable, Prune
 from histopick.schemas.selections import AliasName
-from histopick_store import pruning
-from histopick_store.aliases import current_aliases
+from histopick_store import gc
 from histopick_store.gc import discard
 from histopick_store.models import Alias, Run
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, RowId, closed_router
+from histopick_store.reconcile import current_aliases
+from histopick_store.web import Authenticated, Paging, RowId, closed_router
 
 router = closed_router("picks")
 
@@ -46,14 +45,14 @@ def get_prunable(
 ) -> Prunable:
     """List the epochs whose weights nothing needs."""
     with caller.transaction() as scope:
-        return pruning.prunable(scope.db, scope.get(Run, run_id), keep or ())
+        return gc.prunable(scope.db, scope.get(Run, run_id), keep or ())
 
 
 @router.post("/runs/{run_id}/prune", status_code=204)
 def prune_run(caller: Authenticated, run_id: RowId, body: Prune) -> None:
     """Free the weights of those epochs, unless one is needed by now. Their scores stay."""
     with caller.transaction() as scope:
-        digests = pruning.prune(scope.db, run := scope.to_change(Run, run_id), body.epochs)
+        digests = gc.prune(scope.db, run := scope.to_change(Run, run_id), body.epochs)
         scope.record(f"pruned {len(digests)} checkpoints of run {run.name}")
     discard(caller.store, caller.team_id, digests)
 

@@ -15,14 +15,12 @@ from histopick.schemas.suites import Evaluation, EvaluationSpec, Suite
 from histopick.schemas.teams import Sharing
 from histopick_registry.suites import apply_suite
 from histopick_store.access import Scope
-from histopick_store.aliases import aliases_of
 from histopick_store.database import insert
 from histopick_store.models import Checkpoint, Job, Run
-from histopick_store.reconcile import reconcile
+from histopick_store.reconcile import aliases_of, reconcile
 from histopick_store.recording import renumber_by_step
 from histopick_store.selections import latest_advice
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, RowId, closed_router
+from histopick_store.web import Authenticated, Paging, RowId, closed_router
 
 router = closed_router("runs")
 
@@ -97,7 +95,7 @@ def rewind_run(caller: Authenticated, run_id: RowId, body: Rewind) -> RunInfo:
             )
         scope.db.execute(delete(Checkpoint).where(*later))
         reconcile(scope.db, run)
-        scope.record(f"rewound run {run.name} to {run.axis} {body.to}")
+        scope.record(f"rewound run {run.name} to {run.at(body.to)}")
         return _info(scope, run)
 
 
@@ -159,7 +157,6 @@ def _info(scope: Scope, run: Run) -> RunInfo:
         pool=run.pool,
         precision=run.precision,
         reader_version=run.reader_version,
-        mixed_precision=run.mixed_precision,
         repeats=(suite.settings().repeats or run.repeats) if suite else None,
         evaluations=[
             Evaluation(
@@ -168,6 +165,7 @@ def _info(scope: Scope, run: Run) -> RunInfo:
                 protocol=EvaluationSpec.model_validate(evaluation.protocol.spec),
                 scoring=evaluation.scoring,
                 votes=evaluation.votes,
+                is_held_out=evaluation.is_held_out,
                 work=evaluation.work,
             )
             for evaluation in run.evaluations

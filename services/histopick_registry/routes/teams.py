@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from histopick.errors import ConflictError
 from histopick.schemas.common import Page
 from histopick.schemas.teams import EventInfo, Identity, NewToken, TokenCreate, TokenInfo
-from histopick_store import tokens
+from histopick_store import access
 from histopick_store.database import now
 from histopick_store.models import Event, Team, Token
-from histopick_store.web.paging import Paging
-from histopick_store.web.routing import Authenticated, RowId, closed_router, needs
+from histopick_store.web import Authenticated, Paging, RowId, closed_router, needs
 
 router = closed_router("teams")
 
@@ -31,7 +30,7 @@ def create_token(caller: Authenticated, body: TokenCreate) -> NewToken:
                 f"There is already a token for {body.name}, so no other was made. A token is shown "
                 "only once: if it is lost, revoke it first. Or choose another name."
             )
-        token, secret = tokens.issue(scope.db, scope.team_id, body.role, body.name)
+        token, secret = access.issue(scope.db, scope.team_id, body.role, body.name)
         scope.record(f"made {token.role} token {token.id} ({token.name})")
         return NewToken(**dict(_infos([token])[0]), token=secret)
 

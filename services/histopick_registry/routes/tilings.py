@@ -2,13 +2,13 @@
 
 from histopick._utils.files import digest_of
 from histopick.errors import ForbiddenError
+from histopick.schemas.datasets import TILING_VERSION, Tiling
 from histopick.schemas.jobs import JobInfo
-from histopick.schemas.slides import TILING_VERSION, Tiling
-from histopick_registry.job_infos import job_infos
+from histopick_registry.routes.jobs import job_infos
 from histopick_store import job_queue
-from histopick_store.blobs.catalogue import require
+from histopick_store.blobs import require
 from histopick_store.models import Job
-from histopick_store.web.routing import Authenticated, closed_router
+from histopick_store.web import Authenticated, closed_router
 
 router = closed_router("tilings")
 

@@ -10,12 +10,12 @@ from histopick.errors import ConflictError, InputError, NotFoundError
 from histopick.schemas.datasets import TILE_SIZE, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES
 from histopick.schemas.training import TrainingInfo, TrainingRequest, TrainingUpdate, TrainSettings
-from histopick_registry.sending import blob_response
+from histopick_registry.transfers import blob_response
 from histopick_store import job_queue
 from histopick_store.access import Scope
 from histopick_store.models import Checkpoint, Dataset, Job, Run, Training
-from histopick_store.training import record_training, training_of
-from histopick_store.web.routing import Authenticated, RowId, closed_router
+from histopick_store.recording import record_training, training_of
+from histopick_store.web import Authenticated, RowId, closed_router
 
 router = closed_router("training")
 

@@ -9,11 +9,14 @@ from fastapi.concurrency import run_in_threadpool
 
 from histopick._utils.environment import check_limit
 from histopick.errors import NotFoundError
-from histopick.schemas.uploads import Parts
-from histopick_registry.receiving import BINARY_BODY, receive_blob
+from histopick.schemas.common import Parts
+from histopick_registry.transfers import (
+    BINARY_BODY,
+    receive_blob,
+)
 from histopick_store.access import Caller
-from histopick_store.blobs.catalogue import hold, require
-from histopick_store.web.routing import Authenticated, DigestInPath, closed_router
+from histopick_store.blobs import hold, require
+from histopick_store.web import Authenticated, DigestInPath, closed_router
 
 router = closed_router("uploads")
 

@@ -25,13 +25,18 @@ from functools import cache, lru_cache, partial
 from pathlib import Path, PosixPath
 from typing import IO, Any, ClassVar, NamedTuple, Self
 
-from histopick.errors import InputError, from_os_error
+from filelock import BaseFileLock, FileLock
+
+from histopick._utils.environment import check_limit
+from histopick.errors import DiskFullError, HistopickError, InputError, LimitError, from_os_error
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SUFFIXES = (".zip", *TAR_SUFFIXES)
 
 _FAULTS = (EOFError, RuntimeError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 _INCIDENTAL = re.compile(r"(^|/)(\.|__MACOSX|readme|licen[sc]e|thumbs\.db)", re.I)
+_UNPACKED, _IN_USE = "histopick-unpacked-", "in-use.lock"
+MOST_EXPANSION, LEAST_BOMB_BYTES = 200, 10**9
 _copying = threading.RLock()
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -241,20 +246,58 @@ def _whole(archive: object) -> Iterator[None]:
 
 
 @cache
-def _scratch() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="histopick-")  # removed when the process ends
+def _scratch() -> tuple["tempfile.TemporaryDirectory[str]", BaseFileLock]:
+    """Make this process's folder, and delete those whose processes were killed."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{_UNPACKED}*/{_IN_USE}"):
+        with suppress(OSError), FileLock(lock, blocking=False):  # its Timeout is an OSError
+            shutil.rmtree(lock.parent)
+    folder = tempfile.TemporaryDirectory(prefix=_UNPACKED)
+    (held := FileLock(Path(folder.name, _IN_USE), thread_local=False)).acquire()
+    return folder, held
 
 
 def _copy_of(path: Path, opener: Opener, suffix: str) -> Path:
     key = os.fsencode(f"{path.absolute()} {path.stat().st_size} {_times(path)}")
     with _copying:
-        copy = Path(_scratch().name, hashlib.sha256(key).hexdigest() + suffix)
+        copy = Path(_scratch()[0].name, hashlib.sha256(key).hexdigest() + suffix)
         if not copy.exists():
+            new = copy.with_suffix(".partial")
             try:
-                with opener() as source, (new := copy.with_suffix(".partial")).open("wb") as file:
-                    shutil.copyfileobj(source, file, 2**20)
-            except OSError as error:
-                is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                raise from_os_error(error, f"{copy.parent} (TMPDIR)" if is_full else path) from None
-            new.rename(copy)
+                _write(new, _chunks(path, opener, shutil.disk_usage(copy.parent).free))
+                new.rename(copy)
+            finally:
+                new.unlink(missing_ok=True)
     return copy
+
+
+def _chunks(path: Path, opener: Opener, free: int) -> Iterator[bytes]:
+    """Yield the unpacked content, and stop at a bomb or before the disk is full."""
+    size, packed = 0, path.stat().st_size
+    try:
+        with opener() as source:
+            while chunk := source.read(2**20):
+                size += len(chunk)
+                check_limit("max_unpacked_bytes", size, f"{path}, unpacked,")
+                if size > max(LEAST_BOMB_BYTES, MOST_EXPANSION * packed):
+                    raise LimitError(
+                        f"{path} unpacks to over {MOST_EXPANSION} times its size, as no images "
+                        "do. If it is sound, unpack it yourself."
+                    )
+                if size > 0.95 * free:
+                    raise DiskFullError(
+                        f"{tempfile.gettempdir()} has too little room to unpack {path}. Point "
+                        "TMPDIR at a larger disk, or unpack it yourself."
+                    )
+                yield chunk
+    except OSError as error:
+        raise from_os_error(error, path) from None
+
+
+def _write(path: Path, chunks: Iterable[bytes]) -> None:
+    try:
+        with path.open("wb") as file:
+            file.writelines(chunks)
+    except OSError as error:
+        raise HistopickError(
+            f"{path.parent} could not be written ({error.strerror}). Point TMPDIR at another disk."
+        ) from None

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from histopick._utils.environment import cores
 from histopick.errors import DeviceError, GpuMemoryError, InputError
@@ -63,8 +64,8 @@ def default_device() -> tuple[Device, str | None]:
         return ALL_CORES, str(error)
 
 
-def has_gpu() -> bool:
-    return default_device()[0].gpu is not None
+def local_pool() -> Literal["cpu", "gpu"]:
+    return "gpu" if default_device()[0].gpu else "cpu"
 
 
 def usable_devices(asked: str | int | Iterable[str | int]) -> tuple[list[Device], list[str]]:

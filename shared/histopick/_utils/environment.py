@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from platformdirs import user_data_path
+from platformdirs import user_cache_path, user_data_path
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -29,6 +29,8 @@ class Variables(BaseSettings):
 
 class Environment(Variables):
     home: Path = Field(default_factory=lambda: user_data_path("histopick"))
+    data: Path = Field(default_factory=lambda: user_cache_path("histopick") / "datasets")
+    data_mirror: str | None = Field(None, repr=False)
     url: str | None = None
     token: str | None = Field(None, repr=False)
     default_pool: Literal["cpu", "gpu"] | None = None  # None: gpu if this machine has a usable one
@@ -59,6 +61,7 @@ def serving_token_file(home: Path, port: int) -> Path:
 class Limits(Variables):
     max_checkpoint_bytes: PositiveInt = 32 * 10**9
     max_table_bytes: PositiveInt = 200 * 10**6
+    max_unpacked_bytes: PositiveInt = 500 * 10**9
     max_json_bytes: PositiveInt = 10 * 10**6
     max_image_pixels: PositiveInt = 200 * 10**6
     max_name_characters: PositiveInt = 200

@@ -12,10 +12,13 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
+
+from pydantic import BaseModel, ValidationError
 
 from histopick._utils.archives import ArchivePath
 from histopick.errors import InputError, from_os_error
@@ -25,6 +28,7 @@ CHUNK_BYTES = 2**20
 ABANDONED_AFTER_SECONDS = 24 * 3600
 
 Chunks = Iterable[bytes]
+M = TypeVar("M", bound=BaseModel)
 
 
 def digest_of(document: object) -> str:
@@ -254,3 +258,18 @@ def as_paths(value: object, subject: str) -> list[str]:
     return [
         as_path(each, subject) for each in (cast(Iterable[object], value) if several else [value])
     ]
+
+
+@dataclass(frozen=True)
+class Memo:
+    folder: Path
+
+    def get(self, key: object, model: type[M]) -> M | None:
+        try:
+            return model.model_validate_json((self.folder / digest_of(key)).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def put(self, key: object, value: BaseModel) -> None:
+        with atomic_write(self.folder / digest_of(key)) as file:
+            file.write(value.model_dump_json().encode())

@@ -11,10 +11,15 @@ T = TypeVar("T")
 
 
 @contextmanager
-def prefetched(calls: Iterable[Callable[[], T]], threads: int) -> Iterator[Iterator[T]]:
-    """Start the calls at once, at most `threads` ahead, and yield their results in order."""
+def prefetched(
+    calls: Iterable[Callable[[], T]], threads: int, ahead: int = 0
+) -> Iterator[Iterator[T]]:
+    """Start the calls at once, and yield their results in order.
+
+    At most `ahead` results wait in memory, or by default one for each thread.
+    """
     pool, waiting = ThreadPoolExecutor(threads), iter(calls)
-    started = deque(map(pool.submit, islice(waiting, threads)))
+    started = deque(map(pool.submit, islice(waiting, ahead or threads)))
 
     def results() -> Iterator[T]:
         while started:

@@ -10,19 +10,16 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from histopick._utils.files import cache_of, scratch_folder
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo, cache_of, scratch_folder
 from histopick._utils.reporting import Reporter
 from histopick._utils.text import truncated_list
-from histopick.client.connection import Connection
-from histopick.client.transfers import Transfers
+from histopick.client.connection import Connection, Transfers
 from histopick.errors import ConflictError, NotFoundError, UnavailableError
 from histopick.schemas.common import Named, from_reply
-from histopick.schemas.comparisons import Comparison
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo, RunSummary
-from histopick.schemas.selections import Columns, Selection, SelectionRequest
+from histopick.schemas.selections import Columns, Comparison, Selection, SelectionRequest
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Identity
 from histopick.schemas.training import TrainingInfo, TrainingRequest

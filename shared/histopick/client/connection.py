@@ -1,9 +1,13 @@
-"""HTTP to the API: time-outs, retries, and problem documents turned back into errors."""
+"""HTTP to the API: retries, transfers that resume, and problems turned back into errors."""
 
+import hashlib
 import re
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -16,9 +20,15 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_ran
 from histopick import errors
 from histopick._utils.devices import Device
 from histopick._utils.environment import Environment
-from histopick._utils.files import Chunks
-from histopick.errors import HistopickError, InputError, UnavailableError
-from histopick.schemas.common import DETAIL_HEADER, from_reply
+from histopick._utils.files import CHUNK_BYTES, Chunks, atomic_write, read_range, write_chunks
+from histopick.errors import (
+    HistopickError,
+    InputError,
+    NoSuchRunError,
+    NotFoundError,
+    UnavailableError,
+)
+from histopick.schemas.common import DETAIL_HEADER, Parts, from_reply
 from histopick.schemas.settings import Pool
 
 if TYPE_CHECKING:
@@ -40,6 +50,8 @@ _ERRORS: dict[int, type[HistopickError]] = {
     **dict.fromkeys((429, 502, 503, 504), UnavailableError),
     507: errors.DiskFullError,
 }
+PART_BYTES = 128 * 2**20  # the most that a broken upload sends again
+SLOWEST_JOIN_BYTES_PER_SECOND = 10**7
 
 
 class EmbeddedServer(Protocol):
@@ -140,7 +152,7 @@ class Connection:
             with self._http.stream(method, path, **options) as response:
                 self._has_answered = True
                 if not response.is_success:
-                    raise self._named(_error(response))
+                    raise self._named(_error(response), path, options.get("json") or {})
                 yield response
         except httpx2.TransportError as error:
             raise UnavailableError(
@@ -148,14 +160,19 @@ class Connection:
                 "Check HISTOPICK_URL, and that the server is running."
             ) from None
 
-    def _named(self, error: HistopickError) -> HistopickError:
-        gone = re.fullmatch(r"Run (\d+) does not exist\.", str(error))
-        name = gone and self.run_names.get(int(gone[1]))
-        return (
-            errors.NotFoundError(f"Run {name} has been deleted, or is no longer shared.")
-            if name
-            else error
-        )
+    def _named(self, error: HistopickError, path: str, body: dict[str, Any]) -> HistopickError:
+        """Call a run that has gone by its name, since its user never saw its id."""
+        asked = [
+            *map(int, re.findall(r"^/runs/(\d+)", path)),
+            body.get("run"),
+            *body.get("others", ()),
+        ]
+        names = [self.run_names[run] for run in asked if run in self.run_names]
+        if isinstance(error, NoSuchRunError) and names:
+            return NoSuchRunError(
+                f"Run {' or '.join(names)} has been deleted, or is no longer shared."
+            )
+        return error
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         failures: list[float] = []  # from the first, since an upload may have run long before it
@@ -183,8 +200,89 @@ def _error(response: httpx2.Response) -> HistopickError:
             detail
         )
     default = InputError if response.is_client_error else HistopickError
-    return _ERRORS.get(status, default)(
-        response.json()["detail"]
-        if response.read()
-        else unquote(response.headers.get(DETAIL_HEADER, "")) or detail
-    )
+    kind = _ERRORS.get(status, default)
+    if not response.read():
+        return kind(unquote(response.headers.get(DETAIL_HEADER, "")) or detail)
+    problem = response.json()
+    kind = NoSuchRunError if problem.get("type") == NoSuchRunError.problem_type else kind
+    return kind(problem["detail"])
+
+
+@dataclass(frozen=True)
+class Transfers:
+    http: Connection
+
+    def has(self, digest: str) -> bool:
+        try:
+            self.http.send("HEAD", f"/uploads/{digest}")
+        except NotFoundError as error:
+            # Its traceback is in a circle, which would keep the caller's shard in memory.
+            error.__traceback__ = None
+            return False
+        return True
+
+    def put(self, content: bytes) -> str:
+        def chunks() -> Iterable[bytes]:  # or each layer below would copy all of it
+            return (content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES))
+
+        return self._put(hashlib.sha256(content).hexdigest(), chunks, len(content))
+
+    def put_file(self, path: Path) -> str:
+        size, whole, parts = path.stat().st_size, hashlib.sha256(), []
+        step = size if self.http.embedded else PART_BYTES  # nothing to resume within one process
+        for start in range(0, size, step):
+            length, hasher = min(step, size - start), hashlib.sha256()
+            for chunk in read_range(path, start, length):
+                whole.update(chunk)
+                hasher.update(chunk)
+            parts.append((hasher.hexdigest(), partial(read_range, path, start, length), length))
+        digest = whole.hexdigest()
+        if not self.has(digest):
+            joined = Parts(parts=[self._put(*part) for part in parts])
+            if len(parts) > 1:
+                self.http.send("POST", f"/uploads/{digest}", joined, timeout=_timeout(size))
+        return digest
+
+    def put_chunks(self, chunks: Chunks, scratch: Path) -> str:
+        """Store the chunks as one blob.
+
+        An embedded home writes them just once. A server's upload needs a file, to resume.
+        """
+        if self.http.embedded:
+            return self.http.embedded.put_chunks(chunks)
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            write_chunks(file := Path(folder, "blob"), chunks)
+            return self.put_file(file)
+
+    def download(self, path: str, target: Path) -> Path:
+        # Weights that lie in place may have to be read whole before their first byte is sent.
+        hasher, timeout = hashlib.sha256(), None if self.http.embedded else TIMEOUT_SECONDS
+        with atomic_write(target) as file:
+
+            def rest() -> str:
+                headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+                with self.http.stream("GET", path, headers=headers, timeout=timeout) as response:
+                    for chunk in response.iter_bytes():
+                        hasher.update(chunk)
+                        file.write(chunk)
+                    return response.headers.get("etag", "")
+
+            if self.http.retrying(rest).removeprefix("W/").strip('"') != hasher.hexdigest():
+                raise HistopickError(f"{target} arrived damaged, and was not kept. Try again.")
+        return target
+
+    def _put(self, digest: str, chunks: Callable[[], Iterable[bytes]], size: int) -> str:
+        def once() -> None:
+            options = {"headers": {"Content-Length": str(size)}, "timeout": _timeout(size)}
+            self.http.send(
+                "PUT", f"/uploads/{digest}", None, retry=False, content=iter(chunks()), **options
+            )
+
+        if not self.has(digest):
+            self.http.retrying(once)
+        return digest
+
+
+def _timeout(size: int) -> float:
+    """Allow for the size, since the server answers only when the blob store has all of it."""
+    return TIMEOUT_SECONDS + size / SLOWEST_JOIN_BYTES_PER_SECOND

@@ -1,12 +1,12 @@
-"""Scores that are computed again because they rested on a wrong guess or a leak."""
+"""Say why a run is scored again, and find the heads that an earlier release guessed wrongly."""
 
 import json
 from collections.abc import Iterator
 
 from pydantic import RootModel
 
-from histopick.client.aliases import stored_checkpoint
 from histopick.client.api import Api
+from histopick.client.weights import stored_checkpoint
 from histopick.errors import NotFoundError
 from histopick.schemas.runs import RunInfo
 
@@ -51,8 +51,8 @@ def heads_in_stored_weights(api: Api, run: RunInfo) -> dict[str, int]:
     if run.suite and run.suite.settings().encoder.heads:
         return {}
     if (known := api.memo.get(key := ["heads", last.weights], _Correction)) is None:
-        from histopick.encoders.attention_heads import count_heads  # these bring torch
-        from histopick.encoders.checkpoint import read_checkpoint
+        from histopick.checkpoints.checkpoint import read_checkpoint
+        from histopick.checkpoints.evidence import count_heads  # these bring torch
 
         try:
             file = stored_checkpoint(api, run.full_name, str(last.epoch))

@@ -2,34 +2,34 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from histopick.client.api import Api
-from histopick.client.epochs import LoggedEpoch, logged_file, send_epoch
 from histopick.client.rescoring import heads_in_stored_weights, why_scored_again
-from histopick.client.spool import Spool
+from histopick.client.spool import LoggedEpoch, Spool, logged_file, send_epoch
 from histopick.errors import ForbiddenError, InputError
-from histopick.render.views import Selection
-from histopick.schemas.common import MAX_VALUE
+from histopick.render import Selection
+from histopick.schemas.common import MAX_VALUE, Axis
+from histopick.schemas.jobs import RunProgress
 from histopick.schemas.readings import Reading
 from histopick.schemas.runs import CheckpointUpdate
-from histopick.schemas.selections import (
-    Axis,
-    ColumnNames,
-    Columns,
-    Role,
-    SelectionRequest,
-    TableOptions,
-)
+from histopick.schemas.selections import ColumnNames, Columns, Role, SelectionRequest, TableOptions
+from histopick.schemas.suites import Budget
+from histopick.selection.summary import Summary
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from histopick.evaluation.config import Config
-    from histopick.evaluation.drafting import Data
+    from histopick.evaluation.drafting import Data, SuiteOptions
+    from histopick.evaluation.methods import Config
+
+
+NEWS_SHARE = 0.03  # of the time, that making provisional selections may take
 
 
 class Run:
@@ -48,14 +48,18 @@ class Run:
         benchmarks: "Mapping[str, Data] | None" = None,
         *,
         held_out: "Mapping[str, Data] | None" = None,
+        suite: "Data | None" = None,
+        only: str | Iterable[str] | None = None,
+        data: "Data | None" = None,
         profile: str | None = None,
         branch: str | None = None,
         model: str | None = None,
         key: str | None = None,
         rank_metrics: Iterable[str] | None = None,
         mpp: float | Iterable[float] | None = None,
-        budget: int | None = None,
+        budget: Budget | None = None,
         config: "Config | None" = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
         group_regex: str | None = None,
         no_groups: bool = False,
         skip_corrupt: bool = False,
@@ -64,19 +68,30 @@ class Run:
 
             >>> run.set_suite("tiles", {"crc": "tiles"}, profile="quick", rank_metrics=["rankme"])
 
-        `tiles`, `benchmarks`, `held_out`, `profile`, `branch`, `model`, `key`, `rank_metrics`,
-        `mpp`, `budget`, `config`, `group_regex`, `no_groups` and `skip_corrupt` are the options of
-        `histopick.evaluate`. `model` and `key` apply to what is logged from then on.
+        `tiles`, `benchmarks`, `held_out`, `suite`, `only`, `data`,
+        `profile`, `branch`, `model`, `key`, `rank_metrics`,
+        `mpp`, `budget`, `config`, `columns`, `group_regex`, `no_groups` and `skip_corrupt` are the
+        options of `histopick.evaluate`. `model` and `key` apply to what is logged from then on.
         """
-        from histopick.client.suites import draft_suite  # brings the image libraries
-        from histopick.evaluation.drafting import SuiteOptions
+        from histopick.evaluation.drafting import SuiteOptions  # brings the image libraries
 
-        options, before = SuiteOptions.among(locals()), self._api.run_info(self.id)
-        suite = draft_suite(self._api, before.suite, options).register()
-        suite.detected |= heads_in_stored_weights(self._api, before)
-        info = self._api.put_suite(self.id, suite)
-        for warning in [*info.warnings, *why_scored_again(before, info)]:
-            self._api.reporter.note(warning)
+        self._drafted(SuiteOptions.among(locals()))()
+
+    def _drafted(self, options: "SuiteOptions") -> Callable[[], None]:
+        """List and check the data, and return the function that packs it and sets the suite."""
+        from histopick.client.suites import draft_suite
+
+        before = self._api.run_info(self.id)
+        draft = draft_suite(self._api, before.suite, options)
+
+        def apply() -> None:
+            suite = draft.register()
+            suite.detected |= heads_in_stored_weights(self._api, before)
+            info = self._api.put_suite(self.id, suite)
+            for warning in [*info.warnings, *why_scored_again(before, info)]:
+                self._api.reporter.note(warning)
+
+        return apply
 
     def log_checkpoint(
         self,
@@ -115,8 +130,8 @@ class Run:
             )
         update: dict[str, Any] = {
             "step": step,
-            "loss": _finite("loss", loss),
-            "metrics": {name: _finite(name, value) for name, value in (metrics or {}).items()},
+            "loss": finite("loss", loss),
+            "metrics": {name: finite(name, value) for name, value in (metrics or {}).items()},
             "roles": roles or {},
             "replace": replace,
         }
@@ -155,9 +170,12 @@ class Run:
         """
         if not isinstance(timeout, Real | None):
             raise InputError(f"The timeout must be a number of seconds, and is {timeout!r}.")
+        self._wait(timeout, trained=True)
+
+    def _wait(self, timeout: float | None = None, *, trained: bool) -> None:
         self._spool.flush()
         if self._may_log:  # which also starts a home's worker on what an earlier process left
-            self._api.reconcile(self.id, trained=True)
+            self._api.reconcile(self.id, trained=trained)
         state = self._api.progress(self.id)
         if state.finished:
             return
@@ -165,10 +183,12 @@ class Run:
             self._api.polling(self._api.run_info(self.id).pool) as pause,
             self._api.reporter.task("Evaluating", state.work_left) as progress,
         ):
+            news = News(self._api, self.id)
             while not state.finished:
                 if pause() > (math.inf if timeout is None else timeout):
                     raise TimeoutError(f"Run {self.name} still has jobs after {timeout} s.")
                 state = self._api.progress(self.id)
+                news.follow(state)
                 progress.total = max(progress.total, state.work_left)
                 progress.description = state.describe()
                 progress.update(progress.total - state.work_left)
@@ -208,7 +228,29 @@ class Run:
         return self._api.metrics(self.id)
 
 
-def _finite(name: str, value: Any) -> float | None:
+@dataclass
+class News:
+    """Tells of the provisional recommendation, whenever new scores have changed it."""
+
+    api: Api
+    run: int
+    _jobs_done: int = 0
+    _not_before: float = 0
+    _said: str | None = None
+
+    def follow(self, state: RunProgress) -> None:
+        started = time.monotonic()
+        if state.finished or state.jobs["done"] == self._jobs_done or started < self._not_before:
+            return
+        request = SelectionRequest(run=self.run, allow_empty=True, store=False)
+        selection = self.api.select(request)
+        if (line := Summary(selection).so_far) and line != self._said:
+            self.api.reporter.status(line)
+        self._jobs_done, self._said = state.jobs["done"], line
+        self._not_before = started + (time.monotonic() - started) / NEWS_SHARE
+
+
+def finite(name: str, value: Any) -> float | None:
     if value is None:
         return None
     try:

@@ -3,20 +3,22 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast, get_args
 
 from rich.filesize import decimal
 
 from histopick._utils.filenames import EPOCH
 from histopick._utils.files import digest_of
 from histopick._utils.text import counted, printable
+from histopick.checkpoints.discovery import PREFIXES, STORED
+from histopick.checkpoints.files import HUB_PREFIX, CheckpointFile, shards_of
 from histopick.client.api import Api
-from histopick.client.axes import START, Position, axis_for, go_by_step
 from histopick.client.weights import (
     Numbers,
     Weights,
@@ -27,20 +29,71 @@ from histopick.client.weights import (
     reading_of,
     stored_position,
 )
-from histopick.encoders.discovery import PREFIXES, STORED
-from histopick.encoders.files import CheckpointFile
-from histopick.encoders.hub import HUB_PREFIX
-from histopick.encoders.parts import shards_of
 from histopick.errors import HistopickError, InputError
-from histopick.schemas.common import MAX_EPOCH
-from histopick.schemas.locations import Location
-from histopick.schemas.readings import Reading, ReadOptions, detected_in
-from histopick.schemas.runs import CheckpointUpdate, RunInfo
-from histopick.schemas.selections import Axis, TableOptions
-from histopick.schemas.suites import Suite
+from histopick.schemas.common import MAX_EPOCH, Axis
+from histopick.schemas.readings import Location, Reading, ReadOptions, detected_in
+from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo
+from histopick.schemas.selections import TableOptions
+from histopick.schemas.suites import BranchName, Suite
+from histopick.selection.budget import coarse_to_fine
 from histopick.tables.reading import read_table
 
 LARGE_COPY_BYTES = 10**9
+
+
+class Counters(NamedTuple):
+    """The epoch and the step of a file, before its run has chosen one to go by."""
+
+    epoch: int | None
+    step: int | None
+    is_only_a_step: bool = False  # so that its `epoch` is no more than a number in its name
+
+    @classmethod
+    def of(cls, file: CheckpointFile, stored: Numbers) -> "Counters":
+        named = file.step_in_name()
+        step = named if stored.step is None else stored.step
+        if stored.epoch is not None:
+            return cls(stored.epoch, step)
+        epoch = file.epoch_in_name()
+        is_explained = (epoch in (None, step) or named is not None) and not EPOCH.search(file.label)
+        return cls(epoch, step, step is not None and is_explained)
+
+
+START = Counters(0, 0)  # of the weights that training began from, whatever their file stores
+
+
+def axis_for(
+    positions: Sequence[Counters],
+    run: RunInfo | None,
+    known: Sequence[CheckpointInfo],
+    asked: Axis | None = None,
+) -> Axis:
+    """Decide between epochs and steps. `known` are the run's checkpoints."""
+    if run and known and run.axis == "step":
+        if asked == "epoch":
+            raise InputError(f"Run {run.name} goes by step. Leave out --axis, or start a new run.")
+        return "step"
+    if asked:
+        return asked
+    placed = [each for each in positions if each[:2] != (None, None) and each is not START]
+    if not known and placed and all(position.is_only_a_step for position in placed):
+        return "step"
+    has_steps = len({c.step for c in known} - {None}) == len(known)
+    every = [*positions, *(Counters(c.epoch, c.step) for c in known if c.weights)]
+    return "step" if has_steps and _epochs_collide(every) else "epoch"
+
+
+def go_by_step(api: Api, run: RunInfo) -> None:
+    if run.axis == "epoch" and run.checkpoints:
+        api.http.send("POST", f"/runs/{run.id}/by-step")
+        api.reporter.note(f"Run {run.name} now goes by step, also for its earlier checkpoints.")
+
+
+def _epochs_collide(positions: Sequence[Counters]) -> bool:
+    """Tell whether epochs repeat as in one training, where they never fall as the step rises."""
+    ordered = sorted({(s, e) for e, s, _ in positions if e is not None and s is not None})
+    rises = [later - earlier for (_, earlier), (_, later) in pairwise(ordered)]
+    return min(rises, default=1) == 0
 
 
 @dataclass(frozen=True)
@@ -65,30 +118,32 @@ class CheckpointScan:
     is_a_share: bool = False  # a shard's, which leaves the files without an epoch to the gathering
     pruned: Collection[str | None] = ()  # weights that the run has let go of, and is not sent again
     start: CheckpointFile | None = None  # the one of the files that training began from
+    is_scouted: bool = False  # as if in training, its budget gives it only a first spread
     _has_guessed: bool = False
 
     @property
     def options(self) -> ReadOptions:
-        return self.suite.reading_options()
-
-    @property
-    def version(self) -> int:
-        return reader_of(self.run)[1]
+        options = self.suite.reading_options(reader_of(self.run).version)
+        return options.with_base(self.start.path if self.start else None)
 
     @cached_property
-    def positions(self) -> dict[CheckpointFile, Position]:
+    def positions(self) -> dict[CheckpointFile, Counters]:
         positions = {}
         for file in self.files:
             with suppress(InputError):  # reading its weights will tell of it
                 positions[file] = self._position(
-                    file, stored_position(self.api, file, self.version)
+                    file, stored_position(self.api, file, self.options.version)
                 )
         return positions
 
     @cached_property
+    def known(self) -> list[CheckpointInfo]:
+        """Return the checkpoints that the run had when the scan began."""
+        return self.api.checkpoints(self.run.id) if self.run else []
+
+    @cached_property
     def axis(self) -> Axis:
-        known = self.api.checkpoints(self.run.id) if self.run else []
-        return axis_for([*self.positions.values()], self.run, known, self.asked_axis)
+        return axis_for([*self.positions.values()], self.run, self.known, self.asked_axis)
 
     @cached_property
     def last_reading(self) -> Reading | None:
@@ -100,7 +155,7 @@ class CheckpointScan:
         }
         for file in sorted(order, key=order.__getitem__, reverse=True):
             with suppress(InputError):  # reading its weights will tell of it
-                return reading_of(self.api, file, self._options_of(file), self.version)
+                return reading_of(self.api, file, self._options_of(file))
         return None
 
     def epochs(self, *, upload: bool = True) -> Iterator[SavedEpoch]:
@@ -109,21 +164,43 @@ class CheckpointScan:
         if upload and not self.in_place:
             self._announce_large_copy()
         with self.api.reporter.task("Reading checkpoints", len(self.files)) as progress:
-            for file in self.files:
+            for file in self._in_order():
                 try:
                     location = location_of(self.api, file)
-                    if weights := self._weights(file, seen.values(), upload, location):
+                    if weights := self._weights(file, upload, location):
                         # `last.safetensors` needs no epoch if it repeats another file.
                         repeats = any(s.update.weights == weights.digest for s in seen.values())
                         epoch = self._number(file, weights, repeats)
                         if epoch is not None and epoch not in seen:
                             seen[epoch] = self._saved(epoch, file, weights, location, losses)
                             yield seen[epoch]
-                        elif epoch is not None and seen[epoch].update.weights != weights.digest:
+                        elif epoch is not None and _are_rivals(seen[epoch].update, weights):
                             raise _collision(axis, file, seen[epoch])
                 except InputError as error:
                     self.problems.append(str(error))
                 progress.advance(1)
+
+    @cached_property
+    def _first(self) -> tuple[CheckpointFile, str] | None:
+        """Find the first file that can be read, and its model, which the others must be too."""
+        for file in self.files if len(self.files) > 1 else ():
+            with suppress(InputError):  # reading its weights will tell of it
+                return file, self._hashed(file).model
+        return None
+
+    def _in_order(self) -> list[CheckpointFile]:
+        """Sort the files as their scores are wanted. The start tells how the others are read."""
+        numbers = {
+            file: at.epoch if self.axis == "epoch" or at.step is None else at.step
+            for file, at in self.positions.items()
+        }
+        every = sorted(number for number in {*numbers.values()} if number is not None)
+        turns: dict[int | None, int] = {
+            every[place]: n for n, place in enumerate(coarse_to_fine(len(every)))
+        }
+        return sorted(
+            self.files, key=lambda f: (f != self.start, turns.get(numbers.get(f), len(turns)))
+        )
 
     def require_a_fitting_start(self) -> None:
         """Refuse a start that is another model, or whose place a trained checkpoint has."""
@@ -148,6 +225,27 @@ class CheckpointScan:
                 "each one's step in its name."
             )
 
+    def common_branch(self) -> BranchName | None:
+        """Return the one branch that all the files have, if only some have the suite's."""
+        held = self._held_branches
+        common = [name for name in get_args(BranchName) if all(name in own for own in held)]
+        if not common or self.suite.branch in common or len({*held}) < 2:
+            return None
+        self.api.reporter.note_once(
+            f"Not every checkpoint has a {self.suite.branch}, so the {common[0]} of each is scored."
+        )
+        return cast(BranchName, common[0])
+
+    @cached_property
+    def _held_branches(self) -> set[tuple[str, ...]]:
+        """Find the sets of branches in the run, from one file of each form of name."""
+        readings = [c.reading for c in self.known if c.reading and c.reading.passed_on is None]
+        forms = {re.sub(r"\d+", "", file.label): file for file in self.files if file != self.start}
+        for file in forms.values() if len(forms) + bool(readings) > 1 else ():
+            with suppress(InputError):  # reading its weights will tell of it
+                readings.append(reading_of(self.api, file, self.options))
+        return {tuple(reading.branches) for reading in readings if reading.branches}
+
     def detected(self) -> dict[str, Any]:
         """Give the corrections that the run will have, once these files are recorded."""
         start = [self._reading(self.start, self._hashed(self.start))] if self.start else []
@@ -167,24 +265,24 @@ class CheckpointScan:
         taken = 0
         for saved in epochs:
             try:
-                self.api.put_checkpoint(
-                    run, saved.epoch, saved.update.model_copy(update={"more_follow": True})
-                )
+                saved.update.in_training |= self.is_scouted
+                update = saved.update.model_copy(update={"more_follow": True})
+                self.api.put_checkpoint(run, saved.epoch, update)
                 taken += 1
             except InputError as error:
                 self.problems.append(f"{saved.file.path}: {error}")
         return taken
 
     def _hashed(self, file: CheckpointFile) -> Weights:
-        return prepare_weights(self.api, file, self._options_of(file), self.version, upload=False)
+        return prepare_weights(self.api, file, self._options_of(file), upload=False)
 
     def _reading(self, file: CheckpointFile, weights: Weights) -> Reading:
         passed_on = weights.shown if file == self.start else None
         source = file.source or weights.reading.source
         return weights.reading.model_copy(update={"source": source, "passed_on": passed_on})
 
-    def _position(self, file: CheckpointFile, stored: Numbers) -> Position:
-        return START if file == self.start else Position.of(file, stored)
+    def _position(self, file: CheckpointFile, stored: Numbers) -> Counters:
+        return START if file == self.start else Counters.of(file, stored)
 
     def _options_of(self, file: CheckpointFile) -> ReadOptions:
         """Choose how to read a file.
@@ -193,9 +291,9 @@ class CheckpointScan:
         """
         if file == self.start and self.options.key:
             try:
-                reading_of(self.api, file, self.options, self.version)
+                reading_of(self.api, file, self.options)
             except InputError:
-                return ReadOptions(model=self.options.model)
+                return self.options.model_copy(update={"key": None})
         return self.options
 
     def _announce_large_copy(self) -> None:
@@ -205,10 +303,10 @@ class CheckpointScan:
             if sum(part.stat().st_size for part in parts) < LARGE_COPY_BYTES:
                 return
 
-            from histopick.encoders.checkpoint import read_checkpoint  # brings torch
+            from histopick.checkpoints.checkpoint import read_checkpoint  # brings torch
 
             # A file's own size counts its optimiser, which is not kept.
-            first = read_checkpoint(new[0].path, None, self.options, version=self.version)
+            first = read_checkpoint(new[0].path, None, self.options)
             if (size := first.size * len(new)) < LARGE_COPY_BYTES:
                 return
             amount = f"Copying {counted(len(new), 'checkpoint')}, about {decimal(size)},"
@@ -223,19 +321,18 @@ class CheckpointScan:
 
     def _is_stored(self, file: CheckpointFile) -> bool:
         with suppress(InputError):
-            if known := known_weights(self.api, file, self.options, self.version):
+            if known := known_weights(self.api, file, self.options):
                 return known.digest in self.pruned or self.api.transfers.has(known.digest)
         return False
 
     def _weights(
         self,
         file: CheckpointFile,
-        earlier: Iterable[SavedEpoch],
         upload: bool,
         location: Location | None,
     ) -> Weights | None:
         """Prepare a file's weights, or return None if they were pruned."""
-        prepare = partial(prepare_weights, self.api, file, self._options_of(file), self.version)
+        prepare = partial(prepare_weights, self.api, file, self._options_of(file))
         if self.pruned and prepare(upload=False).digest in self.pruned:
             return None
         if self.in_place and not location:
@@ -244,10 +341,17 @@ class CheckpointScan:
                 "copied."
             )
         weights = prepare(upload=upload and not (self.in_place and location))
-        if (first := next(iter(earlier), None)) and first.model != weights.model:
+        if (first := self._first) and first[1] != weights.model:
             raise InputError(
-                f"{file.path} is {weights.model}, but {first.file.path} is "
-                f"{first.model}; only the second is used. Make them separate runs."
+                f"{file.path} is {weights.model}, but {first[0].path} is {first[1]}; only the "
+                "second is used. Make them separate runs."
+            )
+        branch, own = self.suite.branch, weights.reading.branches
+        is_mixed = any(branch in held for held in self._held_branches)
+        if own and file != self.start and branch not in own and is_mixed:
+            raise InputError(
+                f"{file.label} has no {branch}, unlike the run's other checkpoints. To score all "
+                f"of them alike, give --branch {own[0]}."
             )
         last = self.last_reading if len(self.files) > 1 else None
         for warning in weights.reading.warnings(self.suite.settings().encoder, last):
@@ -281,7 +385,7 @@ class CheckpointScan:
     def _number(self, file: CheckpointFile, stored: Numbers, repeats: bool) -> int | None:
         if file == self.start:
             return 0
-        axis, position = self.axis, Position.of(file, stored)
+        axis, position = self.axis, Counters.of(file, stored)
         number = position.epoch if axis == "epoch" else position.step
         is_bare = number is None and (stored.epoch is None or self.asked_axis == "step")
         is_guessed = is_bare or (stored.epoch is None and axis == "epoch")
@@ -303,6 +407,12 @@ class CheckpointScan:
                 f"put `{axis}` before the right one in each name, and start a new run."
             )
         return number
+
+
+def _are_rivals(first: CheckpointUpdate, second: Weights) -> bool:
+    """Tell two models from two saves of one, such as DINOv3's whole state and its teacher's."""
+    is_a_part = first.reading and first.reading.overlaps_in_part(second.reading)
+    return first.weights != second.digest and not is_a_part
 
 
 def _collision(axis: Axis, file: CheckpointFile, other: SavedEpoch) -> InputError:

@@ -1,21 +1,37 @@
-"""Mend the leaks of datasets that are already packed, by giving their tiles another index."""
+"""Give packed tiles another index: to mend a leak, or to test one cohort's heads on another."""
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from pydantic import RootModel
 
-from histopick._utils.text import counted, listed
+from histopick._utils.arrays import Array
+from histopick._utils.text import counted, listed, truncated_list
 from histopick.client.api import Api
 from histopick.client.datasets import register
 from histopick.client.rescoring import KEPT
 from histopick.datasets import leaks
+from histopick.datasets.listing import spellings
 from histopick.datasets.packed import PackedDataset
+from histopick.datasets.splits import Partition
 from histopick.errors import InputError
-from histopick.schemas.datasets import MAX_REMARKS, DatasetInfo, Index, Manifest
+from histopick.evaluation.methods import method_named, resolve, section_of
+from histopick.evaluation.planning import benchmark_method
+from histopick.schemas.datasets import (
+    FOLD_LETTERS,
+    MAX_REMARKS,
+    About,
+    DatasetInfo,
+    Index,
+    Manifest,
+)
+from histopick.schemas.settings import SplitSettings
 from histopick.schemas.suites import Suite
+from histopick.tables.names import key
 
 _Fingerprints = RootModel[list[str]]
 # What earlier releases warned of, and did not mend.
@@ -53,10 +69,7 @@ def with_tasks_held_out(api: Api, suite: Suite, *, may_drop: bool) -> Suite:
     """
     if not suite.held_out:
         return suite
-    suite, voters = suite.model_copy(deep=True), dict[str, set[str]]()
-    for name, benchmark in suite.benchmarks.items():
-        dataset = api.dataset(benchmark.dataset)
-        voters[name] = set().union(*_identities(api, dataset, _packed(api, dataset).index))
+    suite, voters = suite.model_copy(deep=True), _of_the_voters(api, suite)
     for name, task in [*suite.held_out.items()]:
         index = _packed(api, dataset := api.dataset(task.dataset)).index
         own = _identities(api, dataset, index)
@@ -81,6 +94,69 @@ def with_tasks_held_out(api: Api, suite: Suite, *, may_drop: bool) -> Suite:
                 "only have the same names, give each cohort's names a prefix of its own."
             )
     return suite
+
+
+def _of_the_voters(api: Api, suite: Suite) -> dict[str, set[str]]:
+    """Return the patients, slides and images of each benchmark."""
+    datasets = {name: api.dataset(own.dataset) for name, own in suite.benchmarks.items()}
+    return {
+        name: set().union(*_identities(api, dataset, _packed(api, dataset).index))
+        for name, dataset in datasets.items()
+    }
+
+
+def with_cohorts_joined(api: Api, suite: Suite) -> Suite:
+    """Give each task of external validation a dataset of its benchmark's items and its own."""
+    suite = suite.model_copy(deep=True)
+    for name, task in suite.held_out.items():
+        if task.source:
+            cohort = api.dataset(task.dataset)
+            try:
+                manifest = _joined(api, suite, task.source, cohort)
+            except InputError as error:
+                raise InputError(f"The held-out task {name}: {error}") from None
+            task.cohort, task.dataset = task.dataset, register(api, Path(name), manifest).name
+    return suite
+
+
+def _joined(api: Api, suite: Suite, source: str, cohort: DatasetInfo) -> Manifest:
+    dataset, settings = (
+        api.dataset(suite.benchmarks[source].dataset),
+        resolve(suite.profile, suite.config),
+    )
+    own, theirs = dataset.manifest, cohort.manifest
+    method = benchmark_method(suite, source, own.kind, source)
+    section = section_of(settings, method, suite.settings_of(source))
+    if not isinstance(section, SplitSettings) or own.kind in ("nuclei", "masks"):
+        raise InputError(f"the {method} method cannot be tested on another cohort.")
+    if len({"tiles" if m.kind == "classes" else m.kind for m in (own, theirs)}) > 1:
+        raise InputError(f"it holds {theirs.contents()}, and {source} {own.contents()}.")
+    index, shards = _packed(api, dataset).index, own.shards_for(section.tiles)
+    splits = method_named(method).splits(index.first(section.tiles), section, settings.seed)
+    manifest = own.model_copy(update={"shards": shards})
+    tested = theirs.model_copy(update={"shards": theirs.shards_for(section.tiles)})
+    index, others = index.first(manifest.count), _packed(api, cohort).index
+    if others.left_out:  # some only for the sake of its own split, which is not used here
+        voters = set().union(*_of_the_voters(api, suite).values())
+        each = leaks.identities(others, _fingerprints(api, cohort))
+        others = others.model_copy(update={"left_out": [bool(own & voters) for own in each]})
+    others = others.first(tested.count)
+    if read := method_named(method).outcomes:
+        index, others = _with_like_outcomes(index, others, lambda each: read(each, section))
+        own = own.model_copy(update={"kind": "tiles" if own.kind == "classes" else own.kind})
+    index = joined_index(index, splits, others)
+    details = index.details()
+    sites = len({*(index.sites or ())} - {""})
+    about = About(
+        sites=sites, details=api.transfers.put(details) if details else None, is_separated=True
+    )
+    changes = {
+        "shards": shards + tested.shards,
+        "slides": own.slides + theirs.slides,
+        "unpacked": 0,
+    }
+    changes |= {"classes": dict(Counter(index.labels or ())), "about": about}
+    return own.model_copy(update=changes).with_index(index, api.transfers.put)
 
 
 def _separated(
@@ -149,3 +225,64 @@ def _fingerprints(api: Api, dataset: DatasetInfo) -> list[str] | None:
             api.memo.put(key, known := _Fingerprints([*map(leaks.fingerprint_of, items)]))
         found += known.root
     return found
+
+
+def _with_like_outcomes(
+    own: Index, cohort: Index, read: Callable[[Index], dict[str, Array]]
+) -> Iterator[Index]:
+    """Yield both with only the benchmark's outcomes, however each table names and codes them."""
+    keys = {key(name): name for name in read(own)}
+    wanted = {column: "target" for column in cohort.attributes if key(column) in keys}
+    for index in (own, cohort.model_copy(update={"roles": wanted | cohort.roles})):
+        found = {
+            key(name): cells for name, cells in read(index).items() if np.isfinite(cells).any()
+        }
+        if missing := [name for each, name in keys.items() if each not in found]:
+            raise InputError(
+                f"it has no values of {truncated_list(missing)}, as the benchmark has."
+            )
+        columns = {name: [*map(repr, found[each].tolist())] for each, name in keys.items()}
+        roles = dict.fromkeys(columns, "target")
+        yield index.model_copy(update={"labels": None, "attributes": columns, "roles": roles})
+
+
+def joined_index(own: Index, splits: Sequence[Partition], cohort: Index) -> Index:
+    """Put the cohort's items after the benchmark's, with a fold for each of its splits."""
+    letters = np.full((len(own.paths), len(splits)), FOLD_LETTERS["unused"])
+    for number, parts in enumerate(splits):
+        letters[parts.train, number] = FOLD_LETTERS["train"]
+        letters[parts.validation, number] = FOLD_LETTERS["val"]
+    tested = (
+        FOLD_LETTERS["unused" if is_out else "test"] * len(splits)
+        for is_out in cohort.left_out or [False] * len(cohort.paths)
+    )
+    both = own, cohort
+
+    def column(name: str) -> list[str]:
+        return [cell for each in both for cell in each.attributes.get(name, [""] * len(each.paths))]
+
+    return Index(
+        paths=own.paths + cohort.paths,
+        labels=own.labels and own.labels + _in_the_benchmarks_classes(own, cohort),
+        groups=[
+            *(own.groups or own.paths),
+            *(f"tested {g}" for g in cohort.groups or cohort.paths),
+        ],
+        folds=[*map("".join, letters), *tested],
+        sites=cohort.sites and [""] * len(own.paths) + cohort.sites,
+        attributes={name: column(name) for name in own.attributes},
+        roles=own.roles,
+    )
+
+
+def _in_the_benchmarks_classes(own: Index, cohort: Index) -> list[str]:
+    classes, tested = {*(own.labels or ())}, cohort.labels or [""] * len(cohort.paths)
+    spelt = spellings([*classes, *tested])
+    by_spelling = {spelt[label]: label for label in classes}
+    if unknown := sorted({label for label in tested if spelt[label] not in by_spelling}):
+        raise InputError(
+            f"it has the class {truncated_list(map(repr, unknown))}, and the benchmark's heads "
+            f"know only {truncated_list(sorted(classes), 20)}. Name its classes alike, or leave "
+            "those out."
+        )
+    return [by_spelling[spelt[label]] for label in tested]

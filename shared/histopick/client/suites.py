@@ -7,21 +7,29 @@ from typing import Any
 
 from histopick._utils.text import truncated_list
 from histopick.client.api import Api
-from histopick.client.changes import changed_since_packing
-from histopick.client.datasets import locate, register
+from histopick.client.datasets import changed_since_packing, locate, register
 from histopick.client.separating import (
     separated_preview,
+    with_cohorts_joined,
     with_separated_datasets,
     with_tasks_held_out,
 )
-from histopick.client.slide_sets import SlidePacker
-from histopick.datasets.listing import Sample
+from histopick.client.slides import SlidePacker
+from histopick.datasets.columns import require_stated, with_earlier
+from histopick.datasets.listing import Listing, Sample
 from histopick.datasets.packing import Packer
 from histopick.encoders import factories
 from histopick.errors import InputError
-from histopick.evaluation.config import evaluation_config
-from histopick.evaluation.drafting import Data, Folders, Grouping, SuiteOptions, check_index
-from histopick.schemas.datasets import DatasetInfo, Manifest
+from histopick.evaluation.drafting import (
+    Data,
+    Folders,
+    Grouping,
+    SuiteOptions,
+    check_index,
+    needs_classes,
+)
+from histopick.evaluation.methods import evaluation_config
+from histopick.schemas.datasets import DatasetInfo, Manifest, Origin
 from histopick.schemas.readings import ReadOptions
 from histopick.schemas.suites import Suite
 from histopick.slides.labelled import SlideSet, read_slide_set
@@ -72,7 +80,8 @@ class SuiteDraft:
         for provisional, slides in self.slide_sets.items():
             names[provisional] = register(self.api, slides.found.source, slides.pack()).name
         suite = with_separated_datasets(self.api, self.suite.renamed(names), self.options.no_groups)
-        return with_tasks_held_out(self.api, suite, may_drop=self.options.held_out is None)
+        suite = with_tasks_held_out(self.api, suite, may_drop=self.options.held_out is None)
+        return with_cohorts_joined(self.api, suite)
 
     def manifests(self) -> dict[str, Manifest]:
         previews = {name: self.packer.preview(sample) for name, sample in self.samples.items()}
@@ -83,20 +92,27 @@ class SuiteDraft:
 
 def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> SuiteDraft:
     """Lay what is given over the run's current suite."""
+    options = options.with_its_suite()
     factories.allow(ReadOptions.checked({"model": options.model or None}).model, api.home)
     folders, slide_sets = Folders(api.reporter), dict[str, SlideSet]()
+    origins = _origins_of(api, current)
+    kept = {path: origin.columns for path, (origin, _) in origins.items()}
 
     def name_of(data: Data, method: str | None, labelled: bool) -> str:
         found = locate(api, data)
         if isinstance(found, DatasetInfo):
             return found.full_name
-        if labelled and (slides := read_slide_set(found, method)):
+        stated = with_earlier(options.columns or {}, kept.get(found, {}))
+        if labelled and (slides := read_slide_set(found, method, stated, needs_classes(method))):
             slide_sets[name := f"(untiled {len(slide_sets) + 1})"] = slides
             return name
-        return folders.add(found, method, labelled)
+        return folders.add(found, method, labelled, stated)
 
     suite, regex = options.merge_into(current, name_of), options.group_regex
-    earlier = {} if options.no_groups or regex == "" else _groupings_of(api, current)
+    tables: list[Listing | SlideSet] = [*folders.listings.values(), *slide_sets.values()]
+    require_stated(options.columns or {}, (table.columns for table in tables))
+    earlier = {path: Grouping(own.group_regex, none) for path, (own, none) in origins.items()}
+    earlier = {} if options.no_groups or regex == "" else earlier
     by_patient = {n: g for n, s in slide_sets.items() if regex and (g := s.grouped_by(regex))}
     samples, packers = folders.samples(suite, options, earlier, is_matched=bool(by_patient)), {}
     for name, slides in (slide_sets | by_patient).items():
@@ -121,13 +137,11 @@ def draft_suite(api: Api, current: Suite | None, options: SuiteOptions) -> Suite
     return SuiteDraft(api, suite, packer, samples, packers, options)
 
 
-def _groupings_of(api: Api, suite: Suite | None) -> dict[Path, Grouping]:
-    """Find how each of a run's paths was told to be grouped, which it keeps."""
+def _origins_of(api: Api, suite: Suite | None) -> dict[Path, tuple[Origin, bool]]:
+    """Find how each of a run's paths was told to be read, and whether without groups."""
     tasks = suite.tasks().values() if suite else ()
-    abouts = (api.dataset(task.dataset).manifest.about for task in tasks)
-    return {
-        Path(a.origin.path): Grouping(a.origin.group_regex, a.no_groups) for a in abouts if a.origin
-    }
+    abouts = (api.dataset(task.cohort or task.dataset).manifest.about for task in tasks)
+    return {Path(a.origin.path): (a.origin, a.no_groups) for a in abouts if a.origin}
 
 
 def _changes(before: Suite, now: Suite, options: SuiteOptions) -> Iterator[str]:

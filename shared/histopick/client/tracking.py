@@ -8,9 +8,9 @@ from io import StringIO
 
 from histopick.client.api import Api
 from histopick.schemas.selections import Selection
-from histopick.selection.wording import grounds, headline
+from histopick.selection.summary import Summary
 from histopick.tables.companions import CORRELATION, PAIRED
-from histopick.trackers.base import PREFIX, Points, Summary, Tracker
+from histopick.trackers.base import PREFIX, Points, Tracker
 
 Finish = Callable[[Selection], list[str]]
 
@@ -21,7 +21,7 @@ class Mirror:
     def __init__(self, api: Api, run: str, address: str, tracker: Tracker) -> None:
         self._api, self._run, self._address, self._tracker = api, run, address, tracker
         self._ending, self._written = threading.Event(), dict[tuple[str, int], float]()
-        self._summary: Summary = {}
+        self._summary: dict[str, int | str] = {}
         self._failure: str | None = "it does not answer"  # of the last attempt
         self._thread = threading.Thread(target=self._follow, name="tracker", daemon=True)
         self._thread.start()
@@ -29,7 +29,7 @@ class Mirror:
     def end(self, selection: Selection | None) -> str | None:
         """Write the last scores, and return a warning if the tracker lacks something."""
         if selection and (best := selection.recommended):
-            text = " ".join([f"{headline(selection, best)}.", *grounds(selection, best)])
+            text = " ".join([f"{Summary(selection).headline}.", *Summary(selection).grounds])
             self._summary = {f"recommended_{selection.axis}": best.epoch, "recommendation": text}
         self._ending.set()
         self._thread.join(LAST_WAIT_SECONDS if selection else 1)

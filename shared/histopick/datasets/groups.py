@@ -11,13 +11,14 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from histopick.datasets import public
 from histopick.datasets.split_names import SPLIT_SPELLINGS
 from histopick.tables.names import words
 
 SLIDE_KEYS = ("slide", "slide_id", "slide_name", "slide_path", "slide_file", "wsi")
 _IDENTIFIER = "(id|barcode|bcr|submitter|number|no|name|uuid)*"
 _PATIENT = re.compile(
-    f"{_IDENTIFIER}(patient|subject|case|participant|donor|animal|mouse)+{_IDENTIFIER}"
+    f"{_IDENTIFIER}(patient|subject|case|participant|donor|animal|mouse)+s?{_IDENTIFIER}s?"
 )
 
 _START, _END = r"(?<![a-z\d])", r"(?![a-z\d])"
@@ -27,8 +28,7 @@ _PUBLIC = re.compile(
             rf"tcga[-_.][a-z\d]{{2}}[-_.][a-z\d]{{4}}{_END}",  # the rest is the sample's
             rf"{_START}c3[ln]-\d{{5}}",  # CPTAC
             rf"{_START}gtex-[a-z\d]{{4,5}}{_END}",
-            r"crc-prim-he-\d+",  # Kather 2016
-            r"(?<=-)\d\d-\d{3,5}(?=[a-z]*-(?:40|100|200|400)-\d{3}\.)",  # BreakHis
+            *filter(None, (dataset.patient for dataset in public.DATASETS.values())),
         ]
     )
 )

@@ -1,37 +1,116 @@
 """Image files as a viewer shows them: upright, in 8-bit RGB."""
 
 import io
+import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 from warnings import filterwarnings
 
 import cv2
 import numpy as np
+import tifffile
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from histopick._utils.archives import ArchivePath
+from histopick._utils.archives import ArchivePath, on_disk
 from histopick._utils.arrays import Array
 from histopick._utils.environment import check_limit, limits
 from histopick.datasets.listing import Content
-from histopick.datasets.tiff import read_tiff, upright
 from histopick.errors import InputError
 from histopick.schemas.datasets import TILE_SIZE
 
+_MICROMETRES = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}  # by `ResolutionUnit`
+_IN_DESCRIPTION = re.compile(
+    r'PhysicalSizeX="([\d.]+)"(?![^>]*PhysicalSizeXUnit="[nmc]?m")|MPP = ([\d.]+)'  # OME; Aperio
+)
+_PHOTOMETRIC = tifffile.PHOTOMETRIC
 Raw = Image.Image | Array  # an array for what is deeper than 8 bits, or was never a file
-
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 _DEPTHS = (8, 10, 12, 14, 16)  # of cameras, in bits
+HEADER_BYTES = 2**24
 MOST_BYTES_A_PIXEL = 16
 BRIGHT_QUANTILE = 0.99
-
 # Pillow's own guards would otherwise refuse images that are within our limit, and PNGs that carry
 # a scanner's colour profile.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits().max_image_pixels)
-filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we refuse those
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+
+
+def read_tiff(file: IO[bytes], path: Path, notes: list[str], *, is_plain: bool) -> Array | None:
+    """Read (height, width) pixels, perhaps with channels, unless it `is_plain` and of one page."""
+    with tifffile.TiffFile(file) as tiff:
+        first, page = tiff.series[0], tiff.pages.first
+        series = [each for each in tiff.series if each.shape == first.shape]
+        axes, shape = f"I{first.axes}", (len(series), *first.shape)
+        layers = {a: n for a, n in zip(axes, shape, strict=True) if a not in "YX" and n > 1}
+        if is_plain and layers.keys() <= {"S"}:
+            return None
+        check_limit("max_image_pixels", page.imagewidth * page.imagelength, path)
+        count, tables = math.prod(layers.values()), (tiff.imagej_metadata or {}).get("LUTs")
+        is_coloured = "C" in layers and tables is not None and len(tables) == count
+        is_rgb = count == 3 or (
+            count == 4 and "S" in layers and page.photometric == _PHOTOMETRIC.RGB
+        )
+        if layers and (len(layers) > 1 or {"Z", "T"} & {*layers} or not (is_rgb or is_coloured)):
+            pages = count // layers.get("S", 1) if len(layers) > 1 else count
+            raise InputError(
+                f"{path} has {pages} pages or channels, which make "
+                "no one RGB image. Save the plane and the channels that you mean."
+            )
+        pixels = np.stack([each.asarray() for each in series])
+        pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
+        pixels = pixels.reshape(*pixels.shape[:2], *layers.values())
+        if page.photometric == _PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
+            pixels = ~pixels
+        elif page.photometric == _PHOTOMETRIC.PALETTE and not layers and page.colormap is not None:
+            pixels = page.colormap.T[pixels]
+        if is_coloured:
+            pixels = _composite(pixels, tables)
+        elif layers and "S" not in layers:
+            notes.append("a TIFF's three grey pages are taken as red, green and blue.")
+        return upright(pixels, page.tags.valueof("Orientation", 1))
+
+
+def is_inverted(path: Path) -> bool:
+    """Tell whether `read_tiff` turns its values round."""
+    with suppress(ValueError), tifffile.TiffFile(on_disk(path)) as tiff:
+        page = tiff.pages.first
+        return page.photometric == _PHOTOMETRIC.MINISWHITE and np.dtype(page.dtype).kind == "u"
+    return False
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    """Undo one of the eight ways, as TIFF and EXIF number them, in which an image may be stored."""
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+
+
+def stated_mpp(path: Path) -> float | None:
+    with suppress(ValueError, OSError, ZeroDivisionError), tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        if match := _IN_DESCRIPTION.search(page.description):
+            return float(match[1] or match[2])
+        unit = str((tiff.imagej_metadata or {}).get("unit"))
+        is_in_micrometres = unit in ("um", "micron", "microns", "µm", r"\u00B5m")
+        length = 1 if is_in_micrometres else _MICROMETRES.get(page.resolutionunit)
+        if length and "XResolution" in page.tags:
+            return float(length / page.resolution[0])
+    return None
+
+
+def _composite(channels: Array, tables: Any) -> Array:
+    """Add up the channels as ImageJ does, each in the colour of its lookup table."""
+    colours = np.array([table[:, -1] for table in tables]) / 255
+    most = np.iinfo(channels.dtype).max if channels.dtype.kind in "ui" else None
+    mixed: Array = (channels @ colours).clip(0, most).astype(channels.dtype)
+    return mixed
+
+
+filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we refuse those
 
 
 class CorruptImageError(InputError):
@@ -50,9 +129,21 @@ def read_raw(path: Path, content: Content | None, notes: list[str]) -> Raw:
     with _readable(path):
         if content is None and isinstance(path, ArchivePath):
             check_limit("max_image_pixels", path.stat().st_size // MOST_BYTES_A_PIXEL, path)
-            content = path.read_bytes()
+            content = _from_archive(path)
         with path.open("rb") if content is None else io.BytesIO(content) as file:
             return _from_file(file, path, notes)
+
+
+def _from_archive(path: ArchivePath) -> bytes:
+    """Read a member, but of a large one only if it begins as an image of a size that is allowed."""
+    with path.opened() as file:
+        start = file.read(HEADER_BYTES)
+        is_tiff = start.startswith((b"II", b"MM"))  # whose header may lie at its end
+        if len(start) == HEADER_BYTES and not is_tiff:
+            with Image.open(io.BytesIO(start)) as image:
+                check_limit("max_image_pixels", pixels := image.width * image.height, path)
+            return start + file.read(pixels * MOST_BYTES_A_PIXEL)
+        return start + file.read()
 
 
 def brightest(raw: Raw) -> float:
@@ -84,6 +175,17 @@ def as_tile(image: Image.Image) -> Array:
     right, bottom = min(width, (left + TILE_SIZE) * x), min(height, (top + TILE_SIZE) * y)
     box = (left * x, top * y, right, bottom)
     return np.asarray(image.resize((TILE_SIZE,) * 2, Image.Resampling.BICUBIC, box))
+
+
+def as_evas_tile(image: Image.Image) -> Array:
+    """Make a tile with torchvision's bilinear resize of a tensor, which rounds unlike Pillow's."""
+    if image.size == (TILE_SIZE, TILE_SIZE):
+        return np.asarray(image)
+    from torchvision.transforms.v2 import functional  # brings torch
+
+    check_limit("max_image_pixels", TILE_SIZE**2 * max(image.size) // min(image.size), "An image")
+    resized = functional.resize(functional.to_image(np.array(image)), [TILE_SIZE])
+    return np.asarray(functional.center_crop(resized, [TILE_SIZE]).permute(1, 2, 0))
 
 
 def as_bag(image: Image.Image) -> Array:

@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick._utils.text import counted, truncated_list
+from histopick.datasets import public
 from histopick.datasets.groups import (
     SLIDE_KEYS,
     groups_in_names,
@@ -18,20 +20,13 @@ from histopick.datasets.groups import (
     public_id,
 )
 from histopick.errors import InputError
-from histopick.schemas.datasets import ColumnRole, Index, Split
+from histopick.schemas.datasets import FOLD_LETTERS, ColumnRole, Index, Split
 from histopick.tables.names import key
 
 LEAST_SHARE = 0.2  # of a part's items, that must remain once the shared ones are left out
-# The paths of the public datasets whose own split stays as it was published.
 _OFFICIAL = re.compile(
-    r"nct[-_]crc[-_]he|crc[-_]val[-_]he|(^|/)mhist_[a-z]{3}\.|camelyonpatch|monuseg|consep"
-    r"|images\.npy#|^(train|test)/images/(train|test)_\d+\.png",
-    re.I,
+    "|".join(d.paths for d in public.DATASETS.values() if d.keeps_its_split), re.I
 )
-_BACH_NAME = re.compile(r"(?:.*/)?(b|is|iv|n)(\d{3})\.tiff?", re.I)
-_BACH_CLASSES = ("b", "is", "iv", "n")  # each has 100 images
-# kaiko-ai/eva's split by patient: the tested rows of the 400 sorted images, counted from 0.
-_BACH_TESTED = ((41, 58), (60, 89), (139, 168), (240, 257), (260, 272), (345, 367))
 
 
 @dataclass(frozen=True)
@@ -68,6 +63,8 @@ def separated(
         )
     if index.splits:
         _mend_own_split(index, name, notes)
+    elif index.folds:
+        _mend_own_folds(index, name, notes)
     return Separated(index, [f"{name}: {note}" for note in notes])
 
 
@@ -172,15 +169,33 @@ def _group_by_names(index: Index, notes: list[str]) -> None:
 
 def _split_of_bach(index: Index) -> list[Split] | None:
     """Return a published split that keeps BACH's patients apart, which its names do not give."""
-    names = [match for path in index.paths if (match := _BACH_NAME.fullmatch(path))]
-    if index.splits or len(names) < len(index.paths):
+    found = [*filter(None, map(public.of_bach, index.paths))]
+    if index.splits or len(found) < len(index.paths):
         return None
-    rows = [100 * _BACH_CLASSES.index(match[1].lower()) + int(match[2]) - 1 for match in names]
-    is_tested = [any(first <= row <= last for first, last in _BACH_TESTED) for row in rows]
-    trained = {row // 100 for row, tested in zip(rows, is_tested, strict=True) if not tested}
-    if not any(is_tested) or trained != {row // 100 for row in rows}:
-        return None
-    return ["test" if tested else "train" for tested in is_tested]
+    trained, splits = {f.label for f in found if f.split == "train"}, [f.split for f in found]
+    return splits if "test" in splits and trained == {f.label for f in found} else None
+
+
+def _mend_own_folds(index: Index, name: str, notes: list[str]) -> None:
+    mended, folds = [], folds_of(index)
+    for number, fold in enumerate(folds, start=1):
+        if not {"train", "test"} <= {*(fold.splits or ())}:
+            raise InputError(f"{name}: its fold {number} needs both train and test rows.")
+        _mend_own_split(fold, f"{name}, fold {number}", found := list[str]())
+        notes += (f"in fold {number}, {note}" for note in found)
+        parts = zip(fold.splits or (), fold.left_out or repeat(False), strict=False)
+        mended.append([FOLD_LETTERS["unused" if is_out else part] for part, is_out in parts])
+    index.folds = [*map("".join, zip(*mended, strict=True))]
+    notes.append(f"it is tested on its own {counted(len(folds), 'fold')}, in place of repeats.")
+
+
+def folds_of(index: Index) -> list[Index]:
+    """Return the index as each of its own folds splits it."""
+    parts = {letter: part for part, letter in FOLD_LETTERS.items()}
+    return [
+        index.model_copy(update={"splits": [parts[letter] for letter in letters], "folds": None})
+        for letters in zip(*index.folds or (), strict=True)
+    ]
 
 
 def _mend_own_split(index: Index, name: str, notes: list[str]) -> None:
@@ -197,7 +212,8 @@ def _mend_own_split(index: Index, name: str, notes: list[str]) -> None:
             pairs = list(zip(units, splits, strict=True))
             there = {unit for unit, split in pairs if split == part}
             found = [
-                f or (s != part and u in there) for f, (u, s) in zip(found, pairs, strict=True)
+                f or (s not in (part, "unused") and u in there)
+                for f, (u, s) in zip(found, pairs, strict=True)
             ]
         return found
 

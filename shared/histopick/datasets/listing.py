@@ -5,10 +5,12 @@ import heapq
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, cast
 
 from histopick._utils.arrays import Array
@@ -17,11 +19,33 @@ from histopick._utils.text import counted, truncated_list
 from histopick.datasets.groups import patient_column
 from histopick.datasets.leaks import Separated, joined, separated
 from histopick.datasets.measurements import signs_of_a_scale
+from histopick.datasets.split_names import SPLIT_SPELLINGS
 from histopick.errors import InputError
-from histopick.schemas.datasets import FOR_MEASUREMENTS, ColumnRole, DatasetKind, Index, Split
+from histopick.schemas.datasets import (
+    FOLD_LETTERS,
+    FOR_MEASUREMENTS,
+    ColumnRole,
+    DatasetKind,
+    Index,
+    Split,
+    StatedColumns,
+)
+from histopick.tables.names import noun
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 
+MOST_FOLDS, MOST_SUGGESTED = 100, 20_000
+# As pandas, spreadsheets, TCGA and cBioPortal write it. `None` is often a grade, and so a class.
+_UNKNOWN = (
+    r"nan|nat|n[/.]?a|n[/.]?d|null|unknown|unk|missing|no data|pending|tbd|discrepancy|unlabell?ed"
+    r"|not[ _-]?(available|applicable|reported|evaluated|assessed|performed|done|known|specified"
+    r"|tested|determined)"
+)
+NO_VALUE = re.compile(
+    rf"[\[<(]?({_UNKNOWN})(( ?/ ?| or )({_UNKNOWN}))*\.?[\]>)]?|'?--+|[\u2013\u2014]+|\?+|\."
+    r"|-99+(\.0+)?|#[a-z0-9/]+[!?]|#n/a|.*[\x00-\x1f].*",
+    re.I | re.S,
+)
 Content = bytes | Array  # of an image's file, or its pixels
 
 
@@ -61,6 +85,10 @@ class Listing:
     reader: Callable[[list[Item]], Reader] | None = None  # for these, if they are not files
     is_labelled: bool = True  # whether labels were looked for
     may_have_class_masks: bool = False  # since its masks' form does not say that they are of nuclei
+    class_folders: set[str] = field(default_factory=set)  # if its labels are their names
+    stated: StatedColumns = field(default_factory=dict)
+    has_a_published_split: bool = False  # which stays as it is
+    for_eva: bool = False  # its images are chosen and resized as eva does it
 
     def as_kind(self, kinds: Collection[DatasetKind]) -> "Listing":
         """Take one of the kinds: labelled images as tiles or bags, and masks as either kind."""
@@ -74,14 +102,15 @@ class Listing:
     def sample(self, most: int | None) -> "Sample":
         """Take up to `most` items, in an order in which every prefix is a random sample.
 
-        The order depends on the paths alone, so samples of any size share their first shards.
+        The order depends on the names alone, so samples of any size share their first shards.
         """
         seen = 0
 
         def position(item: Item) -> bytes:
             nonlocal seen
             seen += 1
-            path = unicodedata.normalize("NFC", item.name)  # macOS decomposes accents
+            # macOS decomposes accents.
+            path = unicodedata.normalize("NFC", self._as_in_a_folder(item))
             return hashlib.sha256(path.encode(errors="surrogateescape")).digest()
 
         if most is None:
@@ -100,6 +129,15 @@ class Listing:
                 self, kind="tiles", columns=columns, warnings=[*self.warnings, warning]
             )
         return Sample(listing, items, unpacked=seen - len(items))
+
+    def _as_in_a_folder(self, item: Item) -> str:
+        """Give a tile's path in plain class folders, so that every container splits alike."""
+        if item.label and item.part and item.part.lower().endswith(IMAGE_SUFFIXES):
+            own = item.part.rpartition("/")[2]
+            return "/".join(filter(None, [item.split, item.label, own]))
+        if self.class_folders and not item.split:  # without the folders that wrap the classes
+            return item.path[f"/{item.path}".index(f"/{item.label}/") :]
+        return item.name
 
 
 @dataclass(frozen=True)
@@ -128,9 +166,13 @@ class Sample:
         listing = self.listing
         if not self.is_for_benchmarks:
             return Separated(index_of(items), [])
+        if listing.has_a_published_split and not self.group_regex:
+            return Separated(index_of(items), [])
         columns = {} if self.group_regex else listing.columns
         name = listing.source.name
-        return separated(index_of(items), name, columns, fingerprints, no_groups=self.no_groups)
+        return separated(
+            index_of(items, listing.columns), name, columns, fingerprints, no_groups=self.no_groups
+        )
 
     def describe(self) -> str:
         """Say what was understood, so that a misread layout shows before the work."""
@@ -185,7 +227,7 @@ def keeping_patients_whole(
     return joined(groups, [item.group for item in items]) if groups and has_patients else groups
 
 
-def index_of(items: list[Item]) -> Index:
+def index_of(items: list[Item], roles: Mapping[str, ColumnRole] | None = None) -> Index:
     columns = zip(("labels", "splits", "groups"), list(zip(*items, strict=True))[1:], strict=False)
     known: dict[str, object] = {name: [*values] for name, values in columns if None not in values}
     if any(item.site for item in items):
@@ -195,7 +237,51 @@ def index_of(items: list[Item]) -> Index:
         for name, value in item.attributes:
             attributes[name][number] = value
     known["attributes"] = dict(attributes)
+    roles = roles or {}
+    known["roles"] = {c: role for c, role in roles.items() if role in ("time", "event", "target")}
+    if "splits" not in known:
+        known["folds"] = _folds_in(attributes, roles)
     return Index.checked({"paths": [_encodable(item.name) for item in items], **known})
+
+
+def fold_columns(roles: Mapping[str, ColumnRole]) -> list[str]:
+    """List the columns that the user has named as folds, or else those that are named like them."""
+    usual = re.compile(r"(cv_|k_?|test_)?fold(_?\d+|_id)?")
+    return [column for column, role in roles.items() if role == "fold"] or [
+        column
+        for column, role in roles.items()
+        if role == "unused" and usual.fullmatch(noun(column))
+    ]
+
+
+def _folds_in(
+    columns: Mapping[str, list[str]], roles: Mapping[str, ColumnRole]
+) -> list[str] | None:
+    """Read a user's folds: a column of train and test for each, or one of the fold that tests."""
+    named = [column for column in fold_columns(roles) if column in columns]
+    folds: list[list[str]] = []
+    for column in named:
+        cells = [re.sub(r"(?<=\d)\.0+$", "", cell.casefold()) for cell in columns[column]]
+        cells = ["" if NO_VALUE.fullmatch(cell) else cell for cell in cells]
+        if not SPLIT_SPELLINGS.keys().isdisjoint(cells):
+            if odd := {*cells} - {*SPLIT_SPELLINGS, ""}:
+                raise InputError(f"The fold `{column}` has {min(odd)!r}, not train, val or test.")
+            folds.append([SPLIT_SPELLINGS.get(cell, "unused") for cell in cells])
+        elif len(named) > 1 or not all(cells) or len({*cells}) > MOST_FOLDS:
+            raise InputError(
+                f"`{column}` gives no folds. Give every row its fold's number in one column, or "
+                "give each fold a column of train and test. Or rename it."
+            )
+        elif len(tested := sorted({*cells})) > 1:
+            folds += [["test" if cell == each else "train" for cell in cells] for each in tested]
+    return ["".join(map(FOLD_LETTERS.__getitem__, own)) for own in zip(*folds, strict=True)] or None
+
+
+def nearest_name(typed: str, names: Iterable[str]) -> str:
+    """Suggest, in a sentence that begins with a space, the file that may have been meant."""
+    by_file = {PurePosixPath(name).name: name for name in islice(names, MOST_SUGGESTED)}
+    near = get_close_matches(PurePosixPath(typed).name, by_file, 1, 0.5)
+    return f" The nearest name is {by_file[near[0]]}." if near else ""
 
 
 def images_below(folder: Path, root: Path) -> Iterator[str]:
@@ -220,17 +306,34 @@ def unwrapped(folder: Path) -> Path:
 
 
 def spellings(labels: Iterable[str]) -> dict[str, str]:
-    """Choose one spelling for each label, since `Tumour` and `TUMOUR` are one class."""
+    """Choose one spelling for each label, since `Tumour`, `TUMOUR` and `tumour.` are one class."""
     spelling: dict[str, str] = {}
     chosen = {}
-    for label in sorted(set(labels)):
+    for label in sorted(set(labels), key=lambda label: (len(label.strip()), label)):
         tidy = " ".join(unicodedata.normalize("NFC", _encodable(label)).split())
-        chosen[label] = spelling.setdefault(tidy.casefold(), tidy)
+        chosen[label] = spelling.setdefault(_bare(tidy) or tidy, tidy)
     return chosen
+
+
+def _bare(label: str) -> str:
+    """Drop what a typist or a program adds to a word. Signs stay, as in `ER+` and `ER-`."""
+    plain = unicodedata.normalize("NFKC", label).casefold()
+    plain = "".join(c for c in plain if unicodedata.category(c) != "Cf")
+    plain = re.sub(r"[\u2010-\u2015\u2212]", "-", plain)
+    return re.sub(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])", " ", plain).rstrip(" .,;:").strip("'\" ")
 
 
 def with_one_spelling(items: list[Item]) -> list[Item]:
     labels = spellings(item.label for item in items if item.label is not None)
+    # These two are classes only beside their opposites.
+    gaps = {"-"} if "+" not in labels else set()
+    gaps |= {"-1"} if "0" in labels and all(x.isdecimal() for x in {*labels} - {"-1"}) else set()
+    if gaps := {label for label in labels if label in gaps or NO_VALUE.fullmatch(label)}:
+        unknown = next(item for item in items if item.label in gaps)
+        raise InputError(
+            f"{unknown.name} has no label, only {unknown.label!r}. Fill it in or remove it. If "
+            "that is a class, rename it."
+        )
     sites = spellings(item.site for item in items if item.site)
     return [
         item._replace(label=labels.get(cast(str, item.label)), site=sites.get(item.site or ""))

@@ -1,28 +1,77 @@
 """Label maps of nuclei, from a mask image, a file of numpy or MATLAB, or outlines."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
 import h5py
 import numpy as np
 import scipy.io
+from defusedxml import DefusedXmlException, ElementTree
 from PIL import Image
 from scipy import ndimage
+from skimage.draw import polygon
 from skimage.measure import label as connected_parts
 
 from histopick._utils.archives import on_disk
 from histopick._utils.arrays import Array
+from histopick._utils.environment import check_limit
 from histopick._utils.pickles import numeric_array, unpickle
 from histopick._utils.text import truncated_list
-from histopick.datasets.images import read_raw
-from histopick.datasets.outlines import rasterise, read_outlines
-from histopick.datasets.tiff import is_inverted
+from histopick.datasets.images import is_inverted, read_raw
 from histopick.errors import InputError
 from histopick.schemas.datasets import EXAMPLE
 
+MAX_COORDINATE = 1e9
+ASAP = "ASAP_Annotations"
 LARGEST_NUCLEUS = 1000  # pixels that one may cover even if that is most of a small crop
 INSTANCE_KEYS = ("inst_map", "instance_map", "instances", "inst")
 SMALLEST_PIECE, FARTHEST_PIECE = 10, 4  # in pixels; and in widths of the nucleus that it is of
+
+
+def read_outlines(path: Path) -> list[Array]:
+    """Return each region's (vertices, 2) points, as x and y."""
+    with annotations(path) as root:
+        return [vertices_of(e) for e in root.iter("Annotation" if root.tag == ASAP else "Region")]
+
+
+def vertices_of(region: Element) -> Array:
+    in_order = sorted(region.iter("Coordinate"), key=lambda point: int(point.get("Order", 0)))
+    vertices = [*region.iter("Vertex"), *in_order]
+    # Both programs write decimal commas under some regional settings.
+    numbers = [vertex.attrib[axis].replace(",", ".") for vertex in vertices for axis in "XY"]
+    points = np.array([float(number) for number in numbers]).reshape(-1, 2)
+    if not (np.abs(points) < MAX_COORDINATE).all():
+        raise ValueError("a vertex is not a finite number")
+    return points
+
+
+@contextmanager
+def annotations(path: Path) -> Iterator[Element]:
+    check_limit("max_table_bytes", path.stat().st_size, path)
+    try:
+        root = ElementTree.fromstring(path.read_bytes())
+        if root.tag not in ("Annotations", ASAP):
+            raise ValueError(f"it begins with <{root.tag}>")
+        yield root
+    except DefusedXmlException:
+        raise InputError(
+            f"{path} declares XML entities, which are never expanded. Export it again."
+        ) from None
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise InputError(
+            f"{path} is not an Aperio XML file, nor one of ASAP's ({error}). Export it again."
+        ) from None
+
+
+def rasterise(outlines: list[Array], shape: tuple[int, ...]) -> tuple[Array, int]:
+    """Draw a label map in which the first outline wins an overlap and count those with no pixel."""
+    labels = np.zeros(shape[:2], np.int32)
+    for label, points in reversed(list(enumerate(outlines, start=1))):
+        if len(np.unique(points, axis=0)) >= 3:
+            labels[polygon(points[:, 1], points[:, 0], labels.shape)] = label
+    return labels, len(outlines) - int(np.count_nonzero(np.bincount(labels.ravel())[1:]))
 
 
 def read_labels(path: Path, shape: tuple[int, ...], notes: list[str], warnings: list[str]) -> Array:

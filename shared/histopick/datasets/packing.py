@@ -5,19 +5,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
+from histopick._utils.archives import is_archive
 from histopick._utils.arrays import Array, npy_bytes
-from histopick._utils.files import digest_of
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo, digest_of, fingerprint
 from histopick._utils.reporting import Reporter
 from histopick._utils.text import truncated_list
-from histopick.datasets import audit, jpeg
+from histopick.datasets import decoding, packed, public
 from histopick.datasets.decoding import Decoded, Decoder
-from histopick.datasets.listing import Item, Sample
-from histopick.datasets.origins import file_states, origin_of
+from histopick.datasets.listing import Item, Listing, Sample
+from histopick.datasets.split_names import CRC_TWIN
 from histopick.errors import InputError
 from histopick.schemas.datasets import (
     MAX_REMARKS,
@@ -34,6 +35,7 @@ from histopick.schemas.settings import RankSettings
 SHARD_TILES = 500  # 75 MB; it divides the profiles' sample sizes
 TIMED_ITEMS = 16
 DECODER_VERSION = 2  # raise it when the same file would give other pixels or findings
+ITEMS_AT_ONCE = 1000
 
 
 class Uploads(Protocol):
@@ -43,7 +45,7 @@ class Uploads(Protocol):
         """Store the content and give its digest."""
 
 
-class _Chunk(audit.Findings):
+class _Chunk(decoding.Findings):
     """What a run of items was packed into. It is remembered by the state of their files."""
 
     shards: list[Shard] = []
@@ -121,7 +123,7 @@ class Packer:
         listing = sample.listing
         step = 1 if listing.kind == "bags" else SHARD_TILES
         form: str = "tiles" if listing.kind == "classes" else listing.kind
-        form = "jpeg" if self.for_training else form
+        form = "jpeg" if self.for_training else "eva" if listing.for_eva else form
         for start in range(0, len(sample.items), step):
             items = sample.items[start : start + step]
             key = [form, DECODER_VERSION, self.skip_corrupt, file_states(listing, items)]
@@ -149,7 +151,7 @@ class Packer:
     def _upload(self, pending: _PendingShard) -> Shard:
         images = np.frombuffer(pending.pixels, np.uint8).reshape(-1, *pending.shape[1:])
         if self.for_training:
-            content = jpeg.shard_bytes([*map(jpeg.encode, images)])
+            content = packed.shard_bytes([*map(packed.encode, images)])
             return Shard(digest=self.uploads.put(content), count=len(images), codec="jpeg")
         digest = self.uploads.put(npy_bytes(images))
         shard = Shard(digest=digest, count=len(images), size=images.shape[1:3])
@@ -167,12 +169,12 @@ class Packer:
         kept = [item for item in sample.items if item.name not in corrupt]
         if not kept:
             raise InputError(f"{listing.source} holds no readable image.")
-        notes = [*audit.notes_on(sample)]
+        notes = [*decoding.notes_on(sample)]
         if corrupt:
             skipped = truncated_list(sorted(corrupt), 20)
             notes.append(f"{listing.source}: skipped as corrupt: {skipped}.")
-        notes += audit.notes_in(listing.source, chunks)
-        warnings = audit.warnings_on(sample) + audit.warnings_in(listing.source, chunks)
+        notes += decoding.notes_in(listing.source, chunks)
+        warnings = decoding.warnings_on(sample) + decoding.warnings_in(listing.source, chunks)
         shards = [shard for chunk in chunks for shard in chunk.shards]
         indexed = shards[: RankSettings().tiles // SHARD_TILES] if self.for_training else shards
         left_out = sum(shard.count for shard in shards[len(indexed) :])
@@ -180,6 +182,7 @@ class Packer:
         is_known = sample.is_for_benchmarks and len(fingerprints) == len(kept)  # not in a preview
         found = sample.separate(kept[: len(kept) - left_out], fingerprints if is_known else None)
         index, notes = found.index, notes + found.notes
+        whole = _whole_public_dataset(sample, index, warnings) if listing.for_eva else None
         for remark in notes + warnings:
             self.reporter.note_once(remark)
         learnt = about(index, put, listing.columns, notes, warnings, origin_of(sample))
@@ -188,6 +191,8 @@ class Packer:
         manifest = {
             "kind": listing.kind,
             "layout": listing.layout,
+            "for_eva": listing.for_eva,
+            "public": whole,
             "shards": indexed,
             "training": shards if self.for_training else [],
             "index": put(index.to_bytes()),
@@ -199,6 +204,31 @@ class Packer:
             "about": learnt,
         }
         return Manifest.checked(manifest, listing.source)
+
+
+def _whole_public_dataset(sample: Sample, index: Index, warnings: list[str]) -> str | None:
+    """Name the public dataset that this is, by its names, its counts and its images' size."""
+    paths = [f"{sample.listing.source.name}/{path}" for path in index.paths]
+    for dataset in (
+        each for each in public.DATASETS.values() if index.splits and not sample.unpacked
+    ):
+        if all(map(dataset.has, paths)):
+            wrong = dataset.miscount(Counter(index.splits or ()))
+            if not wrong and Decoder(sample, False).side() < dataset.side:
+                wrong = f"has smaller images than {dataset.title}"
+            is_relabelled = {*(index.labels or ())} != {*dataset.classes} or any(
+                column in sample.listing.columns
+                for own in sample.listing.stated.values()
+                for column in own
+            )
+            if not wrong and (is_relabelled or index.left_out or any(map(CRC_TWIN.search, paths))):
+                wrong = f"is a variant of {dataset.title}"
+            if not wrong:
+                return dataset.name
+            warnings.append(
+                f"{sample.listing.source.name} {wrong}, so no published score compares."
+            )
+    return None
 
 
 def about(
@@ -216,4 +246,32 @@ def about(
         sites=len({*(index.sites or ())} - {""}),
         details=put(details) if (details := index.details()) else None,
         origin=origin,
+    )
+
+
+def file_states(listing: Listing, items: list[Item]) -> list[object]:
+    @lru_cache(maxsize=16)  # a container holds many items
+    def state(name: str) -> object:
+        try:
+            return fingerprint(listing.root / name)
+        except OSError:  # a broken link; decoding names it
+            return name
+
+    return [[i.name, i.row, *(state(name) for name in (i.path, i.mask) if name)] for i in items]
+
+
+def origin_of(sample: Sample) -> Origin:
+    listing, state = sample.listing, hashlib.sha256(str(sample.unpacked).encode())
+    for start in range(0, len(sample.items), ITEMS_AT_ONCE):
+        items = sample.items[start : start + ITEMS_AT_ONCE]
+        state.update(digest_of([items, file_states(listing, items)]).encode())
+    is_one_file = is_archive(listing.source.name)  # which need not be listed to tell
+    return Origin(
+        path=str(listing.source.absolute()),
+        read_as="labelled" if listing.is_labelled else "tiles",
+        group_regex=sample.group_regex,
+        columns=listing.stated,
+        for_eva=listing.for_eva,
+        most=len(sample.items) if sample.unpacked else None,
+        state=digest_of(fingerprint(listing.source)) if is_one_file else state.hexdigest(),
     )

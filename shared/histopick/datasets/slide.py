@@ -1,27 +1,71 @@
-"""An open slide. Positions and sizes are in pixels of its finest level."""
+"""A slide's files, the tiles chosen in it, and its pixels. Sizes are those of its finest level."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
 import cv2
+import h5py
 import numpy as np
 import openslide
 from PIL import Image
 
+from histopick._utils.archives import on_disk
 from histopick._utils.arrays import Array
-from histopick.datasets import tiff
+from histopick._utils.files import walk
+from histopick._utils.text import truncated_list
+from histopick.datasets import images
 from histopick.datasets.images import CorruptImageError, read_image
 from histopick.errors import InputError
-from histopick.schemas.slides import Coordinates
+from histopick.schemas.datasets import Coordinates
 
+SLIDE_SUFFIXES = (
+    *(".svs", ".tif", ".tiff", ".ndpi", ".scn", ".mrxs", ".bif", ".svslide", ".vms", ".vmu"),
+    *(".czi", ".dcm", ".avs"),
+)
 OVERVIEW_SIDE = 2048
 BLOCK_SIDE = 1024  # read at once, so that a slide without a pyramid takes no more memory
 PLAUSIBLE_MPP = (0.1, 2.2)  # 100× to 5×
 LEVEL_TOLERANCE = 1.02  # a level's downsample is seldom a whole number
+
+
+def find_slides(sources: Iterable[Path], *, may_be_none: bool = False) -> dict[str, Path]:
+    """Find the slides, and name each for its file, or for its path below the given folder."""
+    slides: dict[str, Path] = {}
+    for source in sources:
+        names = [source.name] if source.is_file() else _slides_below(source)
+        if not (names or may_be_none):
+            raise InputError(f"{source} holds no slides ({', '.join(SLIDE_SUFFIXES)}).")
+        for name in names:
+            path = (source if source.is_file() else source / name).resolve()
+            if path not in slides.values() and slides.setdefault(name, path) != path:
+                raise InputError(
+                    f"{slides[name]} and {path} have the same name. Give the folder above both."
+                )
+    return slides
+
+
+def companions(slide: Path) -> list[Path]:
+    """Return the other files that OpenSlide reads, for the formats that have any."""
+    suffix = slide.suffix.lower()
+    if suffix == ".mrxs" and (folder := slide.with_suffix("")).is_dir():
+        return [folder / name for name in sorted(walk(folder))]
+    pattern = {".dcm": f"*{slide.suffix}", ".vms": f"{slide.stem}*", ".vmu": f"{slide.stem}*"}
+    beside = slide.parent.glob(pattern[suffix]) if suffix in pattern else ()
+    return sorted(path for path in beside if path != slide and path.is_file())
+
+
+def _slides_below(folder: Path) -> list[str]:
+    slides: dict[object, str] = {}
+    for name in sorted(walk(folder)):
+        if name.lower().endswith(SLIDE_SUFFIXES):
+            # A DICOM slide is a folder with a file for each level.
+            slides.setdefault(Path(name).parent if name.lower().endswith(".dcm") else name, name)
+    return list(slides.values())
 
 
 @dataclass(frozen=True)
@@ -56,8 +100,11 @@ class Slide:
     def stated_mpp(self) -> float:
         """Return the slide's µm/px, and raise unless it states one that can be believed."""
         mpp, power = (self._number(f"openslide.{key}") for key in ("mpp-x", "objective-power"))
-        remedy = "Give the true value with --slide-mpp."
-        if (mpp := mpp or tiff.stated_mpp(self._path)) is None:
+        remedy = (
+            "Give the true value with --slide-mpp or, for a benchmark, with slide_mpp under "
+            "[benchmark_slides]."
+        )
+        if (mpp := mpp or images.stated_mpp(self._path)) is None:
             raise InputError(f"{self.name} states no µm/px. {remedy}")
         # 20× is about 0.5 µm/px.
         agrees = 4 < mpp * power < 25 if power else PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]
@@ -117,3 +164,51 @@ def open_slide(path: Path, name: str) -> Iterator[Slide]:
         raise InputError(
             f"{name} is corrupt, or is no slide that OpenSlide reads{cause}. Copy it again."
         ) from None
+
+
+def coordinate_files(slides: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:
+    """Return the files of coordinates by slide, for the slides that have any."""
+    by_stem: dict[str, list[str]] = {}
+    for file in files:
+        by_stem.setdefault(re.sub("_patches$", "", Path(file).stem.casefold()), []).append(file)
+    return {slide: found for slide in slides if (found := by_stem.get(Path(slide).stem.casefold()))}
+
+
+def read_coordinates(files: list[Path]) -> Coordinates | None:
+    """Read one slide's coordinates, which its files of features repeat, if any file has them."""
+    found = {path: fields for path in files if (fields := _fields_in(path))}
+    sized = {p: Coordinates.checked(fields, p) for p, fields in found.items() if fields["size"]}
+    if found and not sized:
+        raise InputError(
+            f"{next(iter(found))} does not state the size of its tiles. Put the slide's file from "
+            "patches/ beside it."
+        )
+    if len({each.model_dump_json(exclude={"magnification"}) for each in sized.values()}) > 1:
+        raise InputError(f"{truncated_list(sized)} hold other tiles of one slide. Keep one set.")
+    return next(iter(sized.values()), None)
+
+
+def _fields_in(path: Path) -> dict[str, object] | None:
+    try:
+        with h5py.File(on_disk(path), locking=False) as file:
+            if "coords" not in file:
+                return None
+            stated = {
+                key: np.ravel(value)[0]
+                for key, value in file["coords"].attrs.items()
+                if np.size(value)
+            }
+            corners = np.asarray(file["coords"]).reshape(-1, 2).astype(np.int64).tolist()
+        size, level = stated.get("patch_size", 0), stated.get("patch_level", 0)  # CLAM's
+        scanned, target = (float(stated.get(f"{k}_magnification", 0)) for k in ("level0", "target"))
+        if "patch_size_level0" in stated or target > 0:  # TRIDENT's
+            size, level = stated.get("patch_size_level0") or size * scanned / target, 0
+        magnification = scanned if scanned > 0 else None
+        return {
+            "corners": corners,
+            "size": round(size),
+            "level": int(level),
+            "magnification": magnification,
+        }
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path} holds no readable `coords` ({error}). Copy it again.") from None

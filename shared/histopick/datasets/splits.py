@@ -8,6 +8,7 @@ import numpy as np
 from histopick._utils.arrays import Array
 from histopick._utils.text import truncated_list
 from histopick.datasets.groups import known_group
+from histopick.datasets.leaks import folds_of
 from histopick.errors import InputError
 from histopick.schemas.datasets import Index, Manifest
 from histopick.schemas.settings import SampleSettings, SlideSettings, SplitSettings
@@ -15,6 +16,7 @@ from histopick.schemas.settings import SampleSettings, SlideSettings, SplitSetti
 GROUP_DRAWS = 200
 MANY_GROUPS = 30  # fewer are dealt into folds, since draws of so few would repeat one another
 MOST_SITE_FOLDS = 10
+VALIDATION_IS_TESTED = "it has no test split, so its validation split serves as one."
 _LEFT_OUT = "unused"  # in place of a split
 NAME_THE_SITES = "Give a table with a `site` column."
 SEED_STRIDE = 0x9E3779B1  # between repeats; large, so that neighbouring seeds share none
@@ -88,7 +90,7 @@ def partition(
 
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
-        warnings.append("it has no test split, so its validation split serves as one.")
+        warnings.append(VALIDATION_IS_TESTED)
     _require_training_items(index, classes, labels, splits, 1 if "test" in splits else 2, unit)
     if "test" not in splits:
         if not draw("test", test_share, [parts.test for parts in earlier]):
@@ -130,13 +132,14 @@ def repeated_splits(
     Each has the rows `train`, `validation` and `test`, every item's class number in `labels`, and a
     `seed` for its head. Without `validate`, or with too few groups, `validation` is empty. `tuning`
     is then `train`, and otherwise `validation`. With the setting `unseen_sites`, there is a split
-    for each site instead, which tests on that site alone.
+    for each site instead, which tests on that site alone. Otherwise, if the dataset has folds of
+    its own, there is one for each of those.
 
     >>> settings = histopick.plugins.SplitSettings(repeats=2)
     >>> [len(parts.test) for parts in histopick.plugins.repeated_splits(index, settings, seed=0)]
     [4, 4]
     """
-    indexes = _by_site(index) if settings.unseen_sites else [index] * (settings.repeats or 1)
+    indexes = _fixed_splits(index, settings, validate) or [index] * (settings.repeats or 1)
     shares = settings.test_share, settings.validation_share if validate else None
     splits: list[Partition] = []
     for number, each in enumerate(indexes):
@@ -156,10 +159,8 @@ def warnings_of(splits: list[Partition]) -> list[str]:
 def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Partition]:
     """Draw the splits of a set of slides, in each of which every class is tested."""
     shares = settings.test_share, settings.validation_share
-    if settings.unseen_sites:
-        return [
-            partition(each, seed + n, *shares, "slide") for n, each in enumerate(_by_site(index))
-        ]
+    if fixed := _fixed_splits(index, settings, validate=True):
+        return [partition(each, seed + n, *shares, "slide") for n, each in enumerate(fixed)]
     splits: list[Partition] = []
     for n in range(settings.splits):
         earlier = splits if len({*(index.groups or ())}) < MANY_GROUPS else []
@@ -172,6 +173,14 @@ def slide_splits(index: Index, settings: SlideSettings, seed: int) -> list[Parti
                 "Give that class more patients."
             )
     return splits
+
+
+def _fixed_splits(index: Index, settings: SplitSettings, validate: bool) -> list[Index]:
+    """Return the index as each of its sites, or else of its own folds, splits it."""
+    if settings.unseen_sites:
+        return _by_site(index)
+    folds = None if validate else [own.replace("v", "t") for own in index.folds or ()]
+    return folds_of(index.model_copy(update={"folds": folds or index.folds}))
 
 
 def _by_site(index: Index) -> list[Index]:

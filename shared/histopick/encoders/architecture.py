@@ -16,8 +16,8 @@ from pydantic import (
 
 from histopick._utils.text import listed
 from histopick.errors import InputError
+from histopick.schemas.common import describe_invalid
 from histopick.schemas.datasets import TILE_SIZE
-from histopick.schemas.invalid import describe_invalid
 from histopick.schemas.settings import Activation, EncoderSettings, Pooling, PositionResize
 from histopick.schemas.training import PATCH, ModelName, ModelSettings
 
@@ -66,6 +66,7 @@ class Architecture(BaseModel):
     qkv_bias: bool = True
     norm_eps: PositiveFloat = 1e-6
     position_resize: PositionResize = "antialias"
+    crop: Annotated[float, Field(ge=0.5, le=1)] = 1  # the share of a tile's side that it is shown
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 import timm
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from histopick.encoders import factories
 from histopick.encoders.architecture import ModelSpec
-from histopick.encoders.containers import Tensors
+from histopick.encoders.base import Tensors
 from histopick.encoders.keys import unwrapped
 from histopick.encoders.wrapped import WrappedEncoder, pixel_statistics
 from histopick.errors import InputError
@@ -167,7 +168,7 @@ def _stored_names(spec: ModelSpec, module: nn.Module) -> dict[str, str]:
     """Map the module's names to a file's. transformers saves under older, lasting names."""
     state = module.state_dict()
     names = {own: unwrapped(own) for own in state}
-    if spec.kind == "hf":
+    if spec.kind == "hf" and find_spec("transformers.core_model_loading"):  # new in version 5
         from transformers.core_model_loading import revert_weight_conversion
 
         own_names = {id(tensor): own for own, tensor in state.items()}

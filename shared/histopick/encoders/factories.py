@@ -14,8 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from histopick._utils.files import digest_of_file
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo, digest_of_file
 from histopick.errors import InputError
 
 PREFIX, GROUP = "py:", "histopick.models"

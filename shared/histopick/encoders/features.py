@@ -6,17 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, Literal, NamedTuple, NoReturn
 
-import numpy as np
-import torch
 from pydantic import BaseModel
 
 from histopick._utils.arrays import Array
-from histopick._utils.environment import check_limit
 from histopick._utils.text import truncated_list
-from histopick.encoders.containers import DAMAGED, Tensors
+from histopick.encoders.base import Tensors
 from histopick.errors import InputError
 from histopick.schemas.datasets import Manifest
 
@@ -127,40 +124,6 @@ class Features:
                 "Begin each of its `paths` with the name of its dataset's folder."
             )
         return rows[found[0]] if found else None
-
-
-def read_features(path: Path) -> tuple[Features, dict[str, Any]]:
-    """Read the features, and the single numbers beside them, such as `epoch`."""
-    try:
-        with np.load(path) as file:
-            size = sum(member.file_size for member in file.zip.infolist())
-            check_limit("max_checkpoint_bytes", size, "it")
-            names = [*file]
-            arrays = {
-                n: file[n] for n in names if n in ("features", "paths", "epoch", "step", "loss")
-            }
-    except (InputError, OSError):
-        raise
-    except Exception as error:  # numpy and zipfile raise nearly any type on a damaged file
-        pickled = "it holds Python objects, which are not opened. Save `paths` with dtype=str."
-        raise InputError(pickled if "Object arrays" in str(error) else DAMAGED) from error
-    features, paths = (arrays.pop(name, np.zeros(())) for name in ("features", "paths"))
-    is_a_table = features.ndim == 2 and features.size and features.dtype.kind in "fiu"
-    if not (is_a_table and paths.dtype.kind in "US" and paths.shape == features.shape[:1]):
-        raise InputError(
-            "it must hold `features`, a row of numbers for each tile, and as many `paths`, as "
-            f"`histopick embed` writes them. Its arrays are: {truncated_list(names) or 'none'}."
-        )
-    paths = np.strings.decode(paths, "utf-8") if paths.dtype.kind == "S" else paths
-    paths, first = np.unique(paths, return_index=True)
-    if len(paths) < len(features):
-        raise InputError("it names a tile twice. Begin each path with its dataset's folder.")
-    if not np.isfinite(features := features[first].astype(np.float32)).all():
-        raise InputError("its features hold NaN or infinite values.")
-    text = np.frombuffer(json.dumps(paths.tolist()).encode(), np.uint8)
-    tensors = {"features": torch.from_numpy(features), "paths": torch.tensor(text)}
-    numbers = {name: array.item() for name, array in arrays.items() if array.size == 1}
-    return Features("features", FeatureSpec(width=features.shape[1]), tensors, {}), numbers
 
 
 def _parts(path: str) -> Parts:

@@ -27,6 +27,10 @@ class UnreadLayoutError(InputError):
     """The file may well be whole."""
 
 
+class UnnamedModelError(InputError):
+    """Its message asks for --model and --key."""
+
+
 def unwrapped(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
@@ -76,6 +80,9 @@ def by_branch(places: list[str], is_averaged: Callable[[str], bool]) -> dict[str
         is_in_a_list = any(part.isdecimal() for part in place.split("."))
         return stated(place) is None, bool(words(place) & {"gram", *_AVERAGE}), is_in_a_list
 
+    # DINOv3's `model_ema` is its `teacher` too, unless that is a frozen model to distil from.
+    if any("model_ema." in place for place in places) and any("student." in p for p in places):
+        places = [place for place in places if not re.search(r"(^|\.)teacher\.", place)]
     said, found = {stated(place) for place in places}, dict[str, list[str]]()
     unstated = "teacher" if "student" in said else "student" if "teacher" in said else "model"
     for place in places:

@@ -1,20 +1,44 @@
-"""timm's vision transformer, with each writer's way of resizing position embeddings."""
+"""timm's vision transformer, with Soft-MoE blocks and each writer's way of resizing positions."""
 
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Mlp, SwiGLUPacked
+from timm.layers import Attention, Mlp, SwiGLUPacked
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from histopick.encoders.architecture import Architecture
-from histopick.encoders.moe import SoftMoE
+from histopick.encoders.base import Encoder
 
 
-class Encoder(VisionTransformer):
+class SoftMoE(nn.Module):
+    def __init__(self, width: int, hidden: int, experts: int) -> None:
+        super().__init__()
+        self.slots = nn.Parameter(torch.randn(experts, width) / width**0.5)
+        self.scale = nn.Parameter(torch.ones(1))
+        self.weight1 = nn.Parameter(0.02 * torch.randn(experts, width, hidden))
+        self.bias1 = nn.Parameter(torch.zeros(experts, 1, hidden))
+        self.weight2 = nn.Parameter(0.02 * torch.randn(experts, hidden, width))
+        self.bias2 = nn.Parameter(torch.zeros(experts, 1, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Map (N, tokens, width) to the same.
+
+        An expert sees one weighted mean of an image's tokens.
+        """
+        logits = self.scale * F.normalize(tokens, dim=-1) @ F.normalize(self.slots, dim=-1).T
+        slots = torch.einsum("nte,ntd->end", logits.softmax(dim=1), tokens)
+        hidden = F.gelu(torch.baddbmm(self.bias1, slots, self.weight1))
+        outputs = torch.baddbmm(self.bias2, hidden, self.weight2)
+        return torch.einsum("nte,end->ntd", logits.softmax(dim=2), outputs)
+
+
+class ViT(VisionTransformer, Encoder):
+    is_stateless = True
+
     def __init__(self, architecture: Architecture) -> None:
         gated = architecture.mlp == "swiglu"
         super().__init__(
@@ -37,7 +61,8 @@ class Encoder(VisionTransformer):
             norm_layer=partial(nn.LayerNorm, eps=architecture.norm_eps),
             num_classes=0,
         )
-        self.architecture, self.stride = architecture, architecture.patch
+        self.architecture, self.mean, self.std = architecture, architecture.mean, architecture.std
+        self.crop = architecture.crop
         self.global_pool = "token" if architecture.class_token else "avg"
         for block in self.blocks[architecture.depth // 2 :] if architecture.experts else ():
             block.mlp = SoftMoE(architecture.width, architecture.mlp_width, architecture.experts)
@@ -70,9 +95,17 @@ class Encoder(VisionTransformer):
                 maps += [self.norm(patches) if normed else patches] * wanted.count(depth)
         return maps
 
-    def normalise(self, tiles: Tensor) -> Tensor:
-        """Convert (N, H, W, 3) uint8 tiles to the (N, 3, H, W) images that `forward` takes."""
-        return normalised(tiles, self.architecture.mean, self.architecture.std)
+    @property
+    def stride(self) -> int:
+        return self.architecture.patch
+
+    def prepare_for(self, device: torch.device, dtype: torch.dtype) -> None:
+        for module in self.to(device).modules():  # once, where autocast would for every batch
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                module.to(dtype)
+            elif isinstance(module, Attention) and device.type == "cpu":
+                # The CPU's fused kernel gains nothing from bfloat16, and plain products do.
+                module.fused_attn = dtype == torch.float32  # type: ignore[misc]
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """Return the position embeddings for that grid, as (1, D, rows, columns)."""
@@ -92,18 +125,6 @@ class Encoder(VisionTransformer):
         prefix = [token for token in (self.cls_token, self.reg_token) if token is not None]
         tokens = torch.cat([*(token.expand(len(images), -1, -1) for token in prefix), patches], 1)
         return cast(Tensor, self.norm_pre(tokens))
-
-
-def normalised(tiles: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
-    shift, scale = _constant((mean, std), tiles.device)
-    return tiles.float().div_(255).sub_(shift).div_(scale).permute(0, 3, 1, 2)
-
-
-@cache
-def _constant(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
-    """Cache a tensor, since copying it to a GPU would make every batch wait for the one before."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, device=device)
 
 
 def _class_token_only(block: Block, tokens: Tensor) -> Tensor:

@@ -1,25 +1,131 @@
 """One encoder of a checkpoint and its projection head, checked tensor by tensor."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from histopick._utils.environment import check_limit
 from histopick._utils.text import truncated_list
 from histopick.encoders.architecture import Architecture, ModelSpec, overridden
+from histopick.encoders.base import Encoder, Tensors
 from histopick.encoders.building import encoder_of, is_optional, saved_tensors, skeleton_of
-from histopick.encoders.containers import Tensors
 from histopick.encoders.embedding import Embedder
 from histopick.encoders.features import Features
-from histopick.encoders.heads import build_head, check_head
 from histopick.encoders.keys import UnreadLayoutError
-from histopick.encoders.vit import Encoder
-from histopick.encoders.wrapped import AnyEncoder
+from histopick.encoders.vit import ViT
 from histopick.errors import InputError
 from histopick.schemas.settings import EncoderSettings, Precision
+
+BATCH_NORM_EPS = 1e-5
+
+
+class Head(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        """Project features.
+
+        Of `class_and_mean` ones it takes the class token, as in its training.
+        """
+        features = input[:, : cast(nn.Linear, self[0]).in_features]
+        for layer in self:
+            features = layer(features)
+        return features
+
+
+def read_head(tensors: Tensors) -> Tensors:
+    """Turn an MLP's `<index>.<parameter>` into consecutive linear layers, batch norms folded in."""
+    modules: dict[int, Tensors] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if match := re.fullmatch(r"(?:(\d+)\.)?(\w+)", key):
+            if tensor.is_complex():
+                raise InputError(f"its projection head's {key} is complex.")
+            modules[int(match[1] or 0)][match[2]] = tensor.float()
+    layers: list[Tensors] = []
+    for index, module in sorted(modules.items()):
+        if "weight" not in module:
+            raise InputError(f"its projection head lacks the weight of layer {index}.")
+        bias = module.get("bias", module["weight"].new_zeros(len(module["weight"])))
+        if "running_var" in module and layers:
+            scale = module["weight"] / (module["running_var"] + BATCH_NORM_EPS).sqrt()
+            layers[-1] = {
+                "weight": layers[-1]["weight"] * scale[:, None],
+                "bias": (layers[-1]["bias"] - module["running_mean"]) * scale + bias,
+            }
+        else:
+            layers.append({"weight": module["weight"], "bias": bias})
+    return {f"{i}.{name}": t for i, layer in enumerate(layers) for name, t in layer.items()}
+
+
+def check_head(tensors: Tensors, width: int | None) -> None:
+    for index in range(len(tensors) // 2):
+        weight, bias = tensors[f"{index}.weight"], tensors[f"{index}.bias"]
+        if weight.shape != (len(bias), width or weight.shape[-1]):
+            raise InputError(f"layer {index} of its projection head does not fit the one before.")
+        width = len(bias)
+
+
+def build_head(tensors: Tensors) -> nn.Module:
+    modules: list[nn.Module] = []
+    for index in range(len(tensors) // 2):
+        weight, bias = tensors[f"{index}.weight"], tensors[f"{index}.bias"]
+        linear = nn.Linear(weight.shape[1], len(weight), device="meta")
+        linear.load_state_dict({"weight": weight.float(), "bias": bias.float()}, assign=True)
+        modules += [linear, nn.GELU()]
+    return Head(*modules[:-1]).eval()
+
+
+class _OwnViT(NamedTuple):
+    """Builds a plain ViT, which histopick computes itself."""
+
+    spec: Architecture
+
+    def width(self) -> int | None:
+        return self.spec.width
+
+    def expected(self, name: str, tensors: Tensors) -> Tensors:
+        require_blocks(name, tensors, self.spec.depth)
+        with torch.device("meta"):
+            return self.initial()
+
+    def initial(self) -> Tensors:
+        return ViT(self.spec).state_dict()
+
+    def build(self, tensors: Tensors) -> Encoder:
+        with torch.device("meta"):
+            encoder = ViT(self.spec)
+        # Contiguous, so that a user's file and its stored copy compute alike to the last bit.
+        encoder.load_state_dict(
+            {k: t.float().contiguous() for k, t in tensors.items()}, assign=True
+        )
+        return encoder.eval()
+
+
+class _NamedModel(NamedTuple):
+    """Has a library, or the user's function, build any other model."""
+
+    spec: ModelSpec
+
+    def width(self) -> int | None:
+        return skeleton_of(self.spec).width
+
+    def expected(self, name: str, tensors: Tensors) -> Tensors:
+        return skeleton_of(self.spec).tensors
+
+    def initial(self) -> Tensors:
+        saved = saved_tensors(self.spec, encoder_of(self.spec, None).module)
+        return {key: tensor for key, tensor in saved.items() if not is_optional(key)}
+
+    def build(self, tensors: Tensors) -> Encoder:
+        return encoder_of(self.spec, tensors)
+
+
+def _builder(spec: Architecture | ModelSpec) -> _OwnViT | _NamedModel:
+    return _OwnViT(spec) if isinstance(spec, Architecture) else _NamedModel(spec)
 
 
 @dataclass(frozen=True)
@@ -30,7 +136,7 @@ class EncoderWeights:
     head_tensors: Tensors  # empty if the file has no projection head
 
     def __post_init__(self) -> None:
-        expected = self._expected()
+        expected = _builder(self.architecture).expected(self.name, self.tensors)
         if missing := [key for key in expected if key not in self.tensors]:
             raise lacking(self.name, missing)
         if unknown := [key for key in self.tensors if key not in expected]:
@@ -58,33 +164,19 @@ class EncoderWeights:
 
     @classmethod
     def initialised(cls, architecture: Architecture | ModelSpec) -> "EncoderWeights":
-        if isinstance(architecture, Architecture):
-            return cls("model", architecture, Encoder(architecture).state_dict(), {})
-        saved = saved_tensors(architecture, encoder_of(architecture, None).module)
-        return cls(
-            "model", architecture, {k: t for k, t in saved.items() if not is_optional(k)}, {}
-        )
+        return cls("model", architecture, _builder(architecture).initial(), {})
 
     @property
     def width(self) -> int | None:
-        own = self.architecture
-        return own.width if isinstance(own, Architecture) else skeleton_of(own).width
+        return _builder(self.architecture).width()
 
     def overridden(self, overrides: EncoderSettings | None) -> "EncoderWeights":
         own = self.architecture
         changed = overridden(own, overrides)
         return self if changed is own else replace(self, architecture=changed)
 
-    def encoder(self, overrides: EncoderSettings | None = None) -> AnyEncoder:
-        architecture = self.overridden(overrides).architecture
-        if isinstance(architecture, ModelSpec):
-            return encoder_of(architecture, self.tensors)
-        with torch.device("meta"):
-            encoder = Encoder(architecture)
-        # Contiguous, so that a user's file and its stored copy compute alike to the last bit.
-        tensors = {key: tensor.float().contiguous() for key, tensor in self.tensors.items()}
-        encoder.load_state_dict(tensors, assign=True)
-        return encoder.eval()
+    def encoder(self, overrides: EncoderSettings | None = None) -> Encoder:
+        return _builder(self.overridden(overrides).architecture).build(self.tensors)
 
     def embedder(
         self,
@@ -96,13 +188,6 @@ class EncoderWeights:
 
     def head(self) -> nn.Module | None:
         return build_head(self.head_tensors) if self.head_tensors else None
-
-    def _expected(self) -> Tensors:
-        if isinstance(self.architecture, ModelSpec):
-            return skeleton_of(self.architecture).tensors
-        require_blocks(self.name, self.tensors, self.architecture.depth)
-        with torch.device("meta"):
-            return Encoder(self.architecture).state_dict()
 
 
 @dataclass(frozen=True)

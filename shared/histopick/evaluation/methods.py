@@ -1,19 +1,34 @@
-"""A rank metric or a benchmark, and those that are installed."""
+"""A rank metric or a benchmark, those that are installed, and their tables in a config."""
 
 import logging
 import math
+import os
+import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
+from pydantic import create_model
+
+from histopick._utils.arrays import Array
 from histopick._utils.text import truncated_list
-from histopick.datasets.splits import repeated_splits, warnings_of
-from histopick.errors import InputError
+from histopick.datasets.splits import Partition, repeated_splits, warnings_of
+from histopick.errors import InputError, from_os_error
 from histopick.schemas.datasets import TILE_SIZE, DatasetKind, Index, Manifest
 from histopick.schemas.selections import Direction, Role
-from histopick.schemas.settings import COMMAND_TABLES, SampleSettings, Settings, SplitSettings
+from histopick.schemas.settings import (
+    COMMAND_TABLES,
+    PROFILES,
+    Profile,
+    RepeatSettings,
+    SampleSettings,
+    Settings,
+    SplitSettings,
+    overlaid,
+)
 from histopick.schemas.suites import Scoring
 from histopick.scores.outcome import Outcome
 
@@ -22,6 +37,7 @@ CLASS_TOKENS = "class tokens"  # the one stage of work that stored features can 
 PATCH_TOKENS = "patch tokens"
 
 Variants = Iterable[tuple[str, Any, float | None]]  # the name, settings and µm/px of each
+Config = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def embeds_all(settings: SampleSettings, manifest: Manifest) -> dict[str, int]:
@@ -73,6 +89,10 @@ class Method:
         work: Gives its forward passes by stage, from its settings and a dataset's manifest.
         check: Takes a dataset's index, the settings and the seed, before any costly work. It
             raises `InputError` if the data cannot serve, and otherwise gives warnings.
+        splits: Takes the same, and gives the items that each of its heads is trained and validated
+            on. By default that is `repeated_splits`. External validation trains on the same.
+        outcomes: If it predicts columns and not classes: takes the index and the settings, and
+            gives those columns' numbers by name. External validation reads each cohort with it.
         variants: Gives the evaluations that one dataset makes, if they are several.
     """
 
@@ -93,6 +113,8 @@ class Method:
     kinds: tuple[DatasetKind, ...] = ("classes",)
     work: Callable[[Any, Manifest], dict[str, int]] = embeds_all
     check: Callable[[Index, Any, int], list[str]] = _check_splits
+    splits: Callable[[Index, Any, int], list[Partition]] = repeated_splits
+    outcomes: Callable[[Index, Any], dict[str, Array]] | None = None
     variants: Callable[[str, Any, Manifest], Variants] = _only_itself
 
     def __post_init__(self) -> None:
@@ -159,3 +181,68 @@ def _admitted(name: str, method: object, known: Mapping[str, Method]) -> Method:
     if section in (*Settings.model_fields, *COMMAND_TABLES) or not is_shared_alike:
         raise InputError(f"the config's [{section}] is taken. Give it another `section`.")
     return method
+
+
+@cache
+def settings_model() -> type[Settings]:
+    tables: dict[str, Any] = {
+        method.section or name: (method.settings, method.settings())
+        for name, method in installed().items()
+    }
+    model: type[Settings] = create_model("Settings", __base__=Settings, **tables)
+    return model
+
+
+def resolve(profile: Profile, overrides: Mapping[str, Any], source: object = None) -> Settings:
+    """Return a profile with a config's values laid over it."""
+    quick = {m.section or n: m.quick for n, m in installed().items() if profile == "quick"}
+    return settings_model().checked(overlaid(overlaid(quick, PROFILES[profile]), overrides), source)
+
+
+def section_of(
+    settings: Settings, name: str, own: Mapping[str, Any] | None = None
+) -> SampleSettings:
+    """Return a method's settings, with its own repeats or, if it is cheap, the config's.
+
+    `own` are those of one benchmark, which go before the method's.
+    """
+    method = method_named(name)
+    section: SampleSettings = getattr(settings, method.section or name)
+    if own:
+        section = section.checked(
+            overlaid(section.model_dump(), own), f"A suite's settings of {name}"
+        )
+    if not isinstance(section, RepeatSettings):
+        return section
+    repeats = section.repeats or (settings.repeats if method.is_cheap else None)
+    return section.model_copy(update={"repeats": None if repeats == 1 else repeats})
+
+
+def evaluation_config(config: Config | None) -> dict[str, Any] | None:
+    """Read and check a config, and leave out a file's tables for other commands."""
+    if config is None:
+        return None
+    if isinstance(config, Mapping):
+        values, source = dict(config), "config"
+    else:
+        values = {k: v for k, v in read_toml(config).items() if k not in COMMAND_TABLES}
+        source = os.fspath(config)
+    resolve("paper", values, source)
+    return values
+
+
+def command_table(path: Path | None, name: str) -> dict[str, Any]:
+    evaluation_config(path)  # a misspelt table, or a key outside it, must not pass for no setting
+    table = read_toml(path).get(name, {}) if path else {}
+    if not isinstance(table, dict):
+        raise InputError(f"{path}: {name} must be a table, headed [{name}].")
+    return table
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except OSError as error:
+        raise from_os_error(error, path) from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not a UTF-8 TOML file: {error}.") from None

@@ -17,10 +17,9 @@ from pydantic import BaseModel, Field
 from histopick._utils.arrays import npz_bytes
 from histopick._utils.files import atomic_write
 from histopick.errors import DamagedError
-from histopick.schemas.charts import CHART_SUFFIX
+from histopick.schemas.runs import CHART_SUFFIX
 from histopick.schemas.settings import Pool
-from histopick.scores.outcome import Outcome
-from histopick.scores.samples import SAMPLES
+from histopick.scores.outcome import SAMPLES, Outcome
 
 _DOCUMENT, _ARTIFACTS = "result.json", "artifacts/"
 

@@ -1,22 +1,32 @@
 """Whether a suite's data can serve it, and what the reader of its scores must know."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import compress
 from operator import not_
 
-from histopick._utils.text import listed, truncated_list
+from histopick._utils.text import counted, listed, truncated_list
 from histopick.datasets.groups import SLIDE_KEYS, known_group
 from histopick.datasets.leaks import identities
 from histopick.errors import InputError
-from histopick.evaluation.config import resolve, section_of
-from histopick.evaluation.methods import method_named
+from histopick.evaluation.methods import Method, method_named, resolve
 from histopick.evaluation.planning import planned_evaluations
-from histopick.evaluation.scarcity import of_sites, shortages
-from histopick.schemas.datasets import EXAMPLE, FOR_MEASUREMENTS, Index, Manifest, Shard
-from histopick.schemas.settings import Settings
-from histopick.schemas.suites import HELD_OUT, Suite
+from histopick.schemas.datasets import (
+    EXAMPLE,
+    FOLD_LETTERS,
+    FOR_MEASUREMENTS,
+    DatasetKind,
+    Index,
+    Manifest,
+    Shard,
+)
+from histopick.schemas.settings import SampleSettings
+from histopick.schemas.suites import Suite
+from histopick.scores.scorer import FEW_GROUPS
 from histopick.tables.names import key
+
+# With 20 on each side, an AUC of 0.8 still has a 95% interval of about ±0.14 (Hanley and McNeil).
+PATIENTS_OF_A_CLASS = 20
 
 
 def review(
@@ -26,7 +36,10 @@ def review(
     settings = resolve(suite.profile, suite.config)
     warnings: list[str] = []
     findings, with_rank_tiles = defaultdict(list), []  # each is said once, of all its benchmarks
-    for name, method_name, dataset, section, silenced in planned_evaluations(suite, manifests):
+    for planned in planned_evaluations(suite, manifests):
+        name, method_name, dataset, section, is_held_out, silenced, sample_of = planned
+        if sample_of:
+            continue
         method, manifest = method_named(method_name), manifests[dataset]
         warnings += filter(None, [silenced])
         needs_classes = method.role != "rank" and "tiles" not in method.kinds
@@ -35,7 +48,9 @@ def review(
             for warning in manifest.about.warnings
             if needs_classes or not warning.endswith(FOR_MEASUREMENTS)
         ]
-        if name.startswith(HELD_OUT):
+        if method_name == "eva" and not manifest.for_eva:
+            warnings.append(f"{name}: {dataset} was not resized as eva does it. Give its path.")
+        if is_held_out:
             _require_held_out(name, dataset, suite, index_of)
         elif method.role != "rank" and len(suite.mpp) == 1 and manifest.mpp is None:
             warnings.append(f"{name} states no µm/px, so it votes whatever its magnification.")
@@ -44,7 +59,9 @@ def review(
             warnings.append(f"{name} was tiled before, with {cut}, and is used as it is.")
         if method.role != "rank":
             index = index_of(dataset).first(section.tiles)
-            found = check_data(method_name, index, settings, f"Benchmark {name} ({dataset})")
+            found = check_data(
+                method_name, index, section, settings.seed, f"Benchmark {name} ({dataset})"
+            )
             found += shortages(method, manifest.kind, index)
             found += of_sites(index) if method.by_site else ()
             group = next((c for c, role in manifest.about.columns.items() if role == "group"), "")
@@ -94,9 +111,13 @@ def _require_held_out(
 ) -> None:
     """Guard a suite that came by the REST API. histopick's client has left such items out."""
 
+    is_external = any(task.cohort for task in suite.held_out.values() if task.dataset == dataset)
+
     def units(of: str) -> set[str]:
         index = index_of(of)
         left_out = index.left_out or [False] * len(index.paths)
+        if of == dataset and is_external and index.folds:
+            left_out = [FOLD_LETTERS["test"] not in own for own in index.folds]
         return set().union(*compress(identities(index, None), map(not_, left_out)))
 
     own = units(dataset)
@@ -120,13 +141,68 @@ def _without_names(warning: str) -> str:
     return warning.partition(EXAMPLE)[0]
 
 
-def check_data(method: str, index: Index, settings: Settings, subject: object) -> list[str]:
-    section = section_of(settings, method)
+def check_data(
+    method: str, index: Index, section: SampleSettings, seed: int, subject: object
+) -> list[str]:
     try:
-        return [*method_named(method).check(index.first(section.tiles), section, settings.seed)]
+        return [*method_named(method).check(index.first(section.tiles), section, seed)]
     except InputError as error:
         raise InputError(f"{subject}: {error}") from None
 
 
 def overlap(first: Iterable[Shard], second: Iterable[Shard]) -> bool:
     return not {shard.digest for shard in first}.isdisjoint(shard.digest for shard in second)
+
+
+def of_sites(index: Index) -> Iterator[str]:
+    members = _members(index.sites or [], (index.groups or index.paths) if index.sites else [])
+    if few := [f"{len(own)} at {site}" for site, own in members if site and len(own) < FEW_GROUPS]:
+        unit = "patients or slides" if index.groups else "items"
+        yield (
+            f"some sites have few {unit} ({truncated_list(few)}), so their own scores are rough. "
+            f"Each needs {FEW_GROUPS}."
+        )
+
+
+def shortages(method: Method, kind: DatasetKind, index: Index) -> Iterator[str]:
+    patients = index.groups or index.paths
+    unit = "patient" if index.groups else "slide"
+    if kind == "slides" and index.labels and method.role == "classification":
+        members = _members(index.labels, patients)
+        if few := [
+            f"{len(own)} of {label}" for label, own in members if len(own) < PATIENTS_OF_A_CLASS
+        ]:
+            yield (
+                f"it has too few {unit}s ({truncated_list(few)}), so even a perfect score may be "
+                f"luck. It needs {PATIENTS_OF_A_CLASS} of each class."
+            )
+    elif kind == "slides" and (count := len({*patients})) < 2 * PATIENTS_OF_A_CLASS:
+        yield (
+            f"it has only {counted(count, unit)}, so even a high score may be luck. "
+            f"It needs {2 * PATIENTS_OF_A_CLASS}."
+        )
+    elif index.groups and (count := len({*patients})) < FEW_GROUPS:
+        yield (
+            f"its tiles are from only {count} patients or slides, so its scores say little about "
+            f"others. It needs {FEW_GROUPS}."
+        )
+    if method.by_site and method.role == "classification" and index.sites and index.labels:
+        if plain := [
+            site for site, own in _members(index.sites, index.labels) if site and len(own) < 2
+        ]:
+            yield (
+                f"there is only one class at {truncated_list(plain)}, so a classifier can score "
+                "by recognising the site. Each site needs 2 classes."
+            )
+        if index.sites.count(""):
+            yield (
+                f"{counted(index.sites.count(''), 'item')} with no site are left out of the "
+                "scores by site."
+            )
+
+
+def _members(keys: list[str], values: list[str]) -> list[tuple[str, set[str]]]:
+    members = defaultdict(set)
+    for name, value in zip(keys, values, strict=True):
+        members[name].add(value)
+    return sorted(members.items())

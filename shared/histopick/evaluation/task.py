@@ -1,12 +1,14 @@
 """One checkpoint on one dataset: what a method works with."""
 
+import hashlib
 import math
 import os
 import pkgutil
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,10 +25,8 @@ from histopick._utils.files import atomic_write, digest_of
 from histopick._utils.prefetch import prefetched
 from histopick.datasets.packed import PackedDataset
 from histopick.datasets.splits import has_folds
-from histopick.encoders.embedding import Embedder
+from histopick.encoders.embedding import Embedder, best_device, token_grid
 from histopick.encoders.features import Features, Source
-from histopick.encoders.placement import best_device
-from histopick.encoders.token_grids import token_grid
 from histopick.errors import HistopickError
 from histopick.evaluation.methods import installed
 from histopick.schemas.datasets import Index
@@ -35,6 +35,7 @@ from histopick.schemas.suites import EvaluationSpec
 from histopick.scores.outcome import BY_SITE, WORST_SITE, Outcome
 
 EMBEDDING_VERSION = 1  # raise it when the same weights and tiles would give other features
+NAMES = ".tiles"  # the suffix of the file that names the rows of some cached features
 MOST_READERS = 8  # each holds a piece of about 75 MB
 
 
@@ -182,17 +183,29 @@ class Task:
         if due := {n: piece for n, piece in enumerate(pieces) if n not in features}:
             readers, writes = min(MOST_READERS, torch.get_num_threads()), []
             with (
-                prefetched((piece.tiles for piece in due.values()), readers) as ready,
+                prefetched((partial(_read, p, not embed) for p in due.values()), readers) as ready,
                 ThreadPoolExecutor(1) as writer,
             ):
-                class_tokens = partial(self.embedder.class_tokens, on_tiles=self.advance)
+                known = TileFeatures(self._encoder_folder)
                 with self.turn():
                     for number, piece in due.items():
-                        features[number] = (embed or class_tokens)(next(ready))
-                        writes.append(writer.submit(self._keep, piece, features[number]))
+                        tiles, names = next(ready)
+                        features[number] = embed(tiles) if embed else self._new(tiles, names, known)
+                        known.add(names, features[number])
+                        writes.append(writer.submit(self._keep, piece, features[number], names))
+                    wait(writes)  # the job whose turn is next may have the same tiles
             for write in writes:
                 write.result()
         return [features[number] for number in range(len(pieces))]
+
+    def _new(self, tiles: Array, names: list[bytes], known: "TileFeatures") -> Array:
+        """Embed only the tiles that these weights have not seen, in whatever dataset."""
+        rows = known.find(names)
+        if len(new := [number for number, row in enumerate(rows) if row is None]) == len(rows):
+            return self.embedder.class_tokens(tiles, self.advance)
+        self.advance(len(rows) - len(new))
+        fresh = iter(self.embedder.class_tokens(tiles[new], self.advance) if new else ())
+        return np.stack([next(fresh) if row is None else row for row in rows])
 
     def scratch(self, name: str, compute: Callable[[], Array]) -> Array:
         """Compute a large array once, and keep it only until this evaluation has its score."""
@@ -231,10 +244,14 @@ class Task:
         return self._cache_path(["scratch", self.protocol.digest])
 
     def _cache_path(self, content: object) -> Path:
+        return self._encoder_folder / digest_of(content)
+
+    @property
+    def _encoder_folder(self) -> Path:
         overrides = self.protocol.encoder.model_dump(exclude_none=True)
         overrides |= self.protocol.model_dump(include={"model", "key"}, exclude_none=True)
         encoder = [self.weights, self.model.name, overrides, self.protocol.precision]
-        return self.cache / digest_of([EMBEDDING_VERSION, encoder, content])
+        return self.cache / digest_of([EMBEDDING_VERSION, encoder])
 
     def _cached(self, piece: Piece) -> Array | None:
         path = self._cache_path(piece.content).with_suffix(".npy")
@@ -247,10 +264,45 @@ class Task:
         self._counted.add(path)
         return features
 
-    def _keep(self, piece: Piece, features: Array) -> None:
+    def _keep(self, piece: Piece, features: Array, names: list[bytes]) -> None:
         if piece.content is not None:
             _write(path := self._cache_path(piece.content).with_suffix(".npy"), features)
+            if names:
+                _write(path.with_suffix(NAMES), np.array(names, "V16"))
             self._counted.add(path)
+
+
+@dataclass
+class TileFeatures:
+    """One encoder's cached features, by the pixels of their tiles."""
+
+    folder: Path
+    _rows: dict[bytes, Array] = field(default_factory=dict)
+    _files: dict[bytes, tuple[Path, int]] = field(default_factory=dict)
+    _listed: set[Path] = field(default_factory=set)
+
+    def add(self, names: list[bytes], features: Array) -> None:
+        self._rows.update(zip(names, features, strict=False))
+
+    def find(self, names: list[bytes]) -> list[Array | None]:
+        for file in {*self.folder.glob(f"*{NAMES}")} - self._listed:  # other workers add some
+            self._listed.add(file)
+            with suppress(FileNotFoundError):  # the cache has just dropped it
+                self._files |= {name: (file, n) for n, name in enumerate(np.load(file).tolist())}
+        wanted = defaultdict(list)
+        for name in (self._files.keys() & names) - self._rows.keys():
+            wanted[self._files[name][0]].append(name)
+        for file, own in wanted.items():
+            with suppress(FileNotFoundError):
+                stored = np.load(file.with_suffix(".npy"), mmap_mode="r")
+                self.add(own, stored[[self._files[name][1] for name in own]])
+        return [self._rows.get(name) for name in names]
+
+
+def _read(piece: Piece, with_names: bool) -> tuple[Array, list[bytes]]:
+    tiles = piece.tiles()
+    named = np.ascontiguousarray(tiles) if with_names else ()
+    return tiles, [hashlib.sha256(tile).digest()[:16] for tile in named]
 
 
 def _write(path: Path, array: Array) -> None:

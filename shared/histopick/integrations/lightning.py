@@ -1,13 +1,16 @@
 """A callback for Lightning."""
 
+from itertools import product
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from histopick.client import Client
 from histopick.integrations.recorder import Recording
 
 __all__ = ["HistopickCallback"]
+LOSSES = ("train_loss", "train/loss", "loss")  # as logged; failing those, the last batch's
 
 
 class HistopickCallback(Callback):
@@ -27,6 +30,7 @@ class HistopickCallback(Callback):
         self, run: str, *, stop_on_advice: bool = False, client: Client | None = None, **suite: Any
     ) -> None:
         self._recording = Recording(run, suite, client, stop_on_advice)
+        self._loss: Tensor | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._recording.start(pl_module, is_rank_0=trainer.is_global_zero)
@@ -35,7 +39,10 @@ class HistopickCallback(Callback):
         # No hook is told of a saved file, and `on_save_checkpoint` is skipped for weights alone.
         def save_and_log(filepath: Any, *arguments: Any, **options: Any) -> None:
             save(filepath, *arguments, **options)
-            stop = self._recording.saved(filepath, trainer.global_step)
+            losses = (trainer.callback_metrics.get(name) for name in LOSSES)
+            loss = next((each for each in losses if each is not None), self._loss)
+            stop = self._recording.saved(filepath, trainer.global_step, loss)
+            _log(trainer, self._recording.new_scores())
             if self._recording.stop_on_advice:
                 trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stop, all=False)
 
@@ -47,12 +54,23 @@ class HistopickCallback(Callback):
         settings = dict(pl_module.hparams)
         self._recording.begin([trainer.train_dataloader], start, hyper_parameters=settings)
 
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        self._loss = loss.detach() * trainer.accumulate_grad_batches
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         vars(trainer).pop("save_checkpoint", None)
-        self._recording.end(wait=True)
+        _log(trainer, self._recording.end(wait=True))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         vars(trainer).pop("save_checkpoint", None)
         self._recording.end(wait=False)
+
+
+def _log(trainer: Trainer, scores: list[tuple[int, dict[str, float]]]) -> None:
+    for (step, own), logger in product(scores, trainer.loggers):
+        logger.log_metrics(own, step)
+        logger.save()

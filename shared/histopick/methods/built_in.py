@@ -2,13 +2,20 @@
 
 from histopick._utils.text import truncated_list
 from histopick.datasets.groups import known_group
-from histopick.datasets.splits import slide_splits
+from histopick.datasets.splits import (
+    VALIDATION_IS_TESTED,
+    Partition,
+    repeated_splits,
+    slide_splits,
+    warnings_of,
+)
 from histopick.errors import InputError
 from histopick.evaluation.methods import Method, embeds_all
 from histopick.methods.nuclei import planning
 from histopick.schemas.datasets import FOR_MEASUREMENTS, Index, Manifest
 from histopick.schemas.settings import (
     AttentionSettings,
+    EvaSettings,
     LidarSettings,
     LinearSettings,
     LocalitySettings,
@@ -39,7 +46,7 @@ def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]
     if not index.labels:
         columns = truncated_list(index.attributes, 10) or "its columns"
         raise InputError(
-            f"it has no label column, among {columns}. Name one so. {FOR_MEASUREMENTS}"
+            f"it has no label column, among {columns}. Give --column label=NAME. {FOR_MEASUREMENTS}"
         )
     slide_splits(index, settings, seed)
     return (
@@ -54,6 +61,16 @@ def _check_slides(index: Index, settings: SlideSettings, seed: int) -> list[str]
 
 
 _RANK, _FEW_TILES = "histopick.methods.rank", {"tiles": 2_000}
+
+
+def _check_eva(index: Index, settings: EvaSettings, seed: int) -> list[str]:
+    warnings = warnings_of(repeated_splits(index, settings, seed, validate=False))
+    return [warning for warning in warnings if warning != VALIDATION_IS_TESTED]
+
+
+def _no_other_cohort(index: Index, settings: EvaSettings, seed: int) -> list[Partition]:
+    raise InputError("the eva method chooses its head on the split that it scores. Use `linear`.")
+
 
 rankme = Method(
     "rank", f"{_RANK}:rankme", "rankme", settings=RankSettings, section="rank", quick=_FEW_TILES
@@ -77,7 +94,7 @@ lidar = Method(
 )
 stain_stability = Method(
     "rank",
-    "histopick.methods.diagnostics:stain_stability",
+    "histopick.methods.rank:stain_stability",
     "stain_stability",
     votes=False,
     settings=StainSettings,
@@ -86,7 +103,7 @@ stain_stability = Method(
 )
 patch_locality = Method(
     "rank",
-    "histopick.methods.diagnostics:patch_locality",
+    "histopick.methods.rank:patch_locality",
     "patch_locality",
     direction="lower",
     votes=False,
@@ -102,6 +119,16 @@ linear = Method(
     settings=LinearSettings,
     by_site=True,
     quick={"tiles": 5_000},
+)
+eva = Method(
+    "classification",
+    "histopick.methods.eva:evaluate",
+    "balanced_accuracy",
+    extras=("test_balanced_accuracy",),
+    settings=EvaSettings,
+    quick={"tiles": 5_000},
+    check=_check_eva,
+    splits=_no_other_cohort,
 )
 attention = Method(
     "classification",
@@ -133,6 +160,7 @@ slide = Method(
     kinds=("slides",),
     by_site=True,
     check=_check_slides,
+    splits=slide_splits,
 )
 nuclei = Method(
     "segmentation",

@@ -1,9 +1,11 @@
-"""What the benchmarks that classify have in common: decisions, and a table of confusions."""
+"""What the benchmarks that classify share: decisions, confusions and nearest neighbours."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix
 
 from histopick._utils.arrays import Array
@@ -12,6 +14,10 @@ from histopick.schemas.datasets import Index
 from histopick.scores import classification
 from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Metric, Predictions, score
+
+NEIGHBOURS = 20
+BLOCK_VALUES = 2**24
+SPARE_CANDIDATES = 8  # since rounding may misorder the products of near twins
 
 
 def decisions(parts: Partition, on_validation: Array, on_test: Array, **fit: Any) -> Predictions:
@@ -37,3 +43,26 @@ def score_decisions(
     outcome.details["confusion"] = confusion.tolist()
     samples["probabilities"] = samples["probabilities"].astype(np.float32)
     return outcome
+
+
+def nearest(known: Array, asked: Array, count: int, device: torch.device) -> tuple[Array, Array]:
+    """Find each asked row's nearest rows of `known`, and their distances as unit vectors."""
+    keys, queries = (F.normalize(torch.tensor(a, device=device).float()) for a in (known, asked))
+    candidates = min(count + SPARE_CANDIDATES, len(keys))
+    block = max(1, BLOCK_VALUES // max(len(keys), candidates * keys.shape[1]))
+    rows, distances = [], []
+    for some in queries.split(block):
+        near = (some @ keys.T).topk(candidates).indices
+        apart, order = (keys[near] - some[:, None]).norm(dim=2).topk(count, largest=False)
+        rows.append(near.gather(1, order))
+        distances.append(apart)
+    return torch.cat(rows).cpu().numpy(), torch.cat(distances).cpu().numpy()
+
+
+def knn_labels(train: Array, train_labels: Array, test: Array, device: torch.device) -> Array:
+    """Take a vote of the nearest training tiles, each weighted by 1 / its distance."""
+    rows, distances = nearest(train, test, min(NEIGHBOURS, len(train)), device)
+    weights = 1 / distances.astype(np.float64).clip(min=1e-30)
+    votes = np.zeros((len(test), train_labels.max() + 1))
+    np.add.at(votes, (np.arange(len(test))[:, None], train_labels[rows]), weights)
+    return np.asarray(votes.argmax(axis=1))

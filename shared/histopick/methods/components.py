@@ -1,7 +1,5 @@
 """The principal components that regression and survival are fitted on."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,14 +8,16 @@ if TYPE_CHECKING:
     from histopick._utils.arrays import Array
 
 
-def principal_components(features: Array, fitted: Array, most: int) -> Array:
+def principal_components(features: "Array", fitted: "Array", most: int) -> "Array":
     """Project every row, by the standardisation and the axes of the `fitted` rows alone."""
-    own = features[fitted].astype(np.float64)
-    mean, spread = own.mean(axis=0), own.std(axis=0)
-    spread = np.where(spread > 1e-10 * np.abs(mean), spread, 1)
-    own = (own - mean) / spread
-    if len(own) < own.shape[1]:
-        axes = np.linalg.svd(own, full_matrices=False)[2].T
-    else:
-        axes = np.linalg.eigh(own.T @ own)[1][:, ::-1]
-    return np.asarray((features - mean) @ (axes[:, : min(most, len(own) - 1)] / spread[:, None]))
+    from sklearn.decomposition import PCA  # the API reads this module too, and lacks these
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    rows, width = len(fitted), features.shape[1]
+    pca = PCA(min(most, rows - 1, width), svd_solver="full" if rows < width else "covariance_eigh")
+    points = features.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a collapsed encoder has no variance to share out
+        return np.asarray(
+            make_pipeline(StandardScaler(), pca).fit(points[fitted]).transform(points)
+        )

@@ -11,8 +11,7 @@ from histopick import encoders
 from histopick._utils.arrays import Array
 from histopick._utils.environment import cores
 from histopick.datasets.augment import Augmentation
-from histopick.encoders.embedding import Embedder
-from histopick.encoders.placement import best_device
+from histopick.encoders.embedding import Embedder, best_device
 from histopick.encoders.weights import EncoderWeights
 from histopick.evaluation.methods import PATCH_TOKENS
 from histopick.methods.nuclei.planning import DECODER_STAGE, TOKEN_STAGE

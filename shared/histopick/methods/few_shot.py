@@ -122,4 +122,5 @@ few_shot = Method(
     settings=FewShotSettings,
     quick={"tiles": 5_000},
     check=check,
+    splits=partial(repeated_splits, validate=False),
 )

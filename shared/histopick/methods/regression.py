@@ -111,7 +111,7 @@ def predict(
 def targets_of(index: Index, settings: RegressionSettings) -> tuple[dict[str, Array], list[str]]:
     """Return the targets, with NaN for gaps, and the other columns that hold some numbers."""
     columns, labels = dict(index.attributes), index.labels or []
-    named = {name.casefold() for name in settings.targets or ()}
+    named = {name.casefold() for name in index.columns_named("target") or settings.targets or ()}
     if labels and (len({*labels}) > MOST_CLASSES or "label" in named or not columns):
         columns.setdefault("label", labels)
     if unknown := named - {name.casefold() for name in columns}:
@@ -143,7 +143,8 @@ def targets_of(index: Index, settings: RegressionSettings) -> tuple[dict[str, Ar
     if unclear and len(targets) > 1 and not named:
         raise InputError(
             f"it is unclear whether {_some(unclear)} should be predicted, among "
-            f"{_some([*targets])}. List the columns to predict as `targets` under [regression]."
+            f"{_some([*targets])}. Give --column target=NAME for each column to predict, or list "
+            "them as `targets` under [regression]."
         )
     return targets, mixed
 
@@ -156,7 +157,7 @@ def check(index: Index, settings: RegressionSettings, seed: int) -> list[str]:
             f"a split would test only {tested} of its items. It needs {needed} or more."
         )
     warnings = list(dict.fromkeys(warning for parts in splits for warning in parts.warnings))
-    if not settings.targets:
+    if not (settings.targets or index.columns_named("target")):
         warnings.append(
             f"its targets are {_some([*targets])}. To choose, set `targets` under [regression]."
         )
@@ -185,21 +186,18 @@ def _ridge(
     points: Array, truth: Array, train: Array, test: Array, strengths: Sequence[float]
 ) -> Array:
     """Predict (strengths, test, targets), minimising mean square error + strength × |weights|²."""
+    from sklearn.linear_model import Ridge  # which the API, where this module is read too, lacks
+
     predicted = np.full((len(strengths), len(test), truth.shape[1]), np.nan)
-    alike: dict[bytes, list[int]] = {}  # targets that the same items have share one decomposition
+    alike: dict[bytes, list[int]] = {}  # targets that the same items have are fitted together
     for target, is_known in enumerate(~np.isnan(truth[train]).T):
         alike.setdefault(is_known.tobytes(), []).append(target)
     for is_known, targets in alike.items():
         if len(rows := train[np.frombuffer(is_known, bool)]):
-            centre, wanted = points[rows].mean(axis=0), truth[np.ix_(rows, targets)]
-            own = points[rows] - centre
-            variances, axes = np.linalg.eigh(own.T @ own / len(rows))
-            slopes = axes.T @ (own.T @ (wanted - wanted.mean(axis=0))) / len(rows)
-            turned = (points[test] - centre) @ axes
+            wanted = truth[np.ix_(rows, targets)]
             for each, strength in zip(predicted, strengths, strict=True):
-                each[:, targets] = turned @ (
-                    slopes / (variances + strength)[:, None]
-                ) + wanted.mean(axis=0)
+                model = Ridge(strength * len(rows)).fit(points[rows], wanted)
+                each[:, targets] = model.predict(points[test]).reshape(len(test), -1)
     return predicted
 
 
@@ -296,4 +294,6 @@ regression = Method(
     quick={"tiles": 5_000},
     kinds=("tiles", "classes", "slides"),
     check=check,
+    outcomes=lambda index, settings: targets_of(index, settings)[0],
+    splits=_splits,
 )

@@ -11,17 +11,15 @@ import torch
 
 from histopick._utils.arrays import Array
 from histopick.datasets.splits import Partition, slide_splits
-from histopick.encoders.placement import CPU
+from histopick.encoders.embedding import CPU
 from histopick.evaluation.task import Piece, Task
-from histopick.methods.attention_head import fit_attention_head
-from histopick.methods.bags import Bags
+from histopick.methods.attention import Bags, fit_attention_head
 from histopick.schemas.datasets import Index, Shard
 from histopick.schemas.settings import SlideSettings
 from histopick.scores.classification import mean_auc
 from histopick.scores.outcome import Outcome
 from histopick.scores.scorer import Predictions, score
-from histopick.slides.pictures import heat_map
-from histopick.slides.places import places_from_csv
+from histopick.slides.places import heat_map, places_from_csv
 
 HEAT_MAPS = 4
 

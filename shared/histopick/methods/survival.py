@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from dataclasses import replace
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
 from histopick.methods.components import principal_components
-from histopick.methods.cox import PartialLikelihood
 from histopick.plugins import (
     Chart,
     InputError,
@@ -31,11 +33,27 @@ if TYPE_CHECKING:
 
 LEAST_EVENTS, ENOUGH_EVENTS, TESTED_EVENTS = 5, 50, 10
 MOST_PATIENTS = 10_000  # a fit holds a number for each pair
-EVENT_WORDS = {
-    **dict.fromkeys(("true", "yes", "dead", "deceased", "1:deceased"), "1"),
-    **dict.fromkeys(("false", "no", "alive", "living", "censored", "0:living"), "0"),
+# These words mean the same in any column. The others answer the column's name.
+OUTCOMES = {
+    **dict.fromkeys(("dead", "deceased", "died", "death", "event", "recurred", "progressed"), 1),
+    **dict.fromkeys(("alive", "living", "censored", "diseasefree", "disease free"), 0),
 }
-UNKNOWN = ("[not available]", "[not applicable]", "not reported", "unknown", "'--")  # as in TCGA
+ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+UNKNOWN = re.compile(r"\[.*\]|not \w+|unknown|missing|'?--|\?|\.")  # as in TCGA
+_ENDPOINT = r"(?:(os|overall|dss|dfs|dfi|pfs|pfi|rfs)_?)?"
+_UNIT, _FOLLOWED = r"(?:days|months|years)", r"(?:surv(?:ival)?|follow_?up)_?"
+# Each matches a column's name, and gives its endpoint. The earlier ones have the better claim.
+TIME_NAMES = (
+    rf"{_ENDPOINT}(?:surv(?:ival)?_?)?(?:time(?:_to_event)?|duration)(?:_(?:in_)?{_UNIT})?",
+    rf"{_ENDPOINT}(?:{_FOLLOWED})?(?:time|{_UNIT})|futime|days_to_event",
+)
+CENSORSHIP = rf"{_ENDPOINT}(?:censorship|(?:is_)?censored)"  # is 1 where there was no event
+EVENT_NAMES = (
+    rf"{_ENDPOINT}event(?:_observed)?|{CENSORSHIP}",
+    rf"{_ENDPOINT}(?:survival_)?status|(?:os_)?(vital)_status|(death|dead)|fustat",
+    r"(os|dss|dfs|dfi|pfs|pfi|rfs)",
+)
+MOST_STEPS, TOLERANCE = 50, 1e-9
 
 
 class SurvivalSettings(SplitSettings):
@@ -97,11 +115,7 @@ def predict(
 
 
 def patients_of(index: Index) -> Patients:
-    time, event = _column(index, "time"), _column(index, "event")
-    if (time < 0).any() or not np.isin(event[~np.isnan(event)], (0, 1)).all():
-        raise InputError(
-            "its `time` must be 0 or more, and its `event` 1, or 0 if the time is censored."
-        )
+    time, event = outcomes_of(index).values()
     members: dict[object, list[int]] = {}
     for item, patient in enumerate(index.groups or range(len(time))):
         if not (index.left_out and index.left_out[item]):
@@ -119,6 +133,8 @@ def patients_of(index: Index) -> Patients:
             )
         if index.splits and len({index.splits[item] for item in own}) > 1:
             raise InputError(f"the patient of {index.paths[own[0]]} is in several of its splits.")
+        if index.folds and len({index.folds[item] for item in own}) > 1:
+            raise InputError(f"the patient of {index.paths[own[0]]} is in several of its folds.")
         if known:
             items.append(np.array(own))
             firsts.append(known[0])
@@ -130,7 +146,7 @@ def patients_of(index: Index) -> Patients:
         )
     rows = {
         name: [values[n] for n in firsts]
-        for name in ("paths", "splits", "groups", "sites")
+        for name in ("paths", "splits", "groups", "sites", "folds")
         if (values := getattr(index, name))
     }
     # As classes, so that each split gets its share of the events.
@@ -142,8 +158,23 @@ def patients_of(index: Index) -> Patients:
     )
 
 
+def splits_of_items(index: Index, settings: SurvivalSettings, seed: int) -> list[Partition]:
+    """Return the patients' splits, with all of each patient's tiles or slides in their place."""
+    patients = patients_of(index)
+
+    def items(rows: Array) -> Array:
+        return np.array([item for row in rows for item in patients.items[row]], int)
+
+    return [
+        replace(parts, train=items(parts.train), validation=items(parts.validation))
+        for parts in repeated_splits(patients.rows, settings, seed)
+    ]
+
+
 def check(index: Index, settings: SurvivalSettings, seed: int) -> list[str]:
     patients, warnings = patients_of(index), []
+    if [*map(_key, pair := _pair(index))] != ["time", "event"] and not {*pair} <= {*index.roles}:
+        warnings.append("its times are taken from `{}`, and its events from `{}`.".format(*pair))
     splits = repeated_splits(patients.rows, settings, seed)
     if not any(patients.event[parts.test].any() and len(parts.test) > 1 for parts in splits):
         raise InputError("its test split has no event to compare with another patient.")
@@ -174,16 +205,81 @@ def check(index: Index, settings: SurvivalSettings, seed: int) -> list[str]:
     return warnings
 
 
-def _column(index: Index, name: str) -> Array:
-    found = [cells for column, cells in index.attributes.items() if column.casefold() == name]
-    if len(found) != 1:
-        raise InputError("survival needs a table with one `time` and one `event` column.")
-    words = dict.fromkeys(UNKNOWN, "") | (EVENT_WORDS if name == "event" else {})
+def outcomes_of(index: Index, settings: object = None) -> dict[str, Array]:
+    """Return each item's `time`, and its `event`: 1 if that ends it. What is unknown is NaN."""
+    time_name, event_name = _pair(index)
+    time, event = _numbers(index, time_name, {}), _numbers(index, event_name, ANSWERS)
+    for name, is_wrong, right in (
+        (time_name, time < 0, "0 or more"),
+        (event_name, ~np.isin(event, (0, 1)) & ~np.isnan(event), "1 or 0"),
+    ):
+        for item in np.flatnonzero(is_wrong).tolist():
+            raise InputError(f"{_cell(index, name, item)}. It must be {right}, or empty.")
+    if re.fullmatch(CENSORSHIP, _key(event_name)):
+        event = 1 - event
+    elif "censor" in _key(event_name):
+        raise InputError(
+            f"some cohorts write 1 in `{event_name}` for an event, and others for none. Rename it "
+            "`event` or `censorship`."
+        )
+    words = (cell.casefold().rpartition(":")[2] for cell in index.attributes[event_name])
+    said = [OUTCOMES.get(word, own) for word, own in zip(words, event, strict=True)]
+    return {"time": time, "event": np.array(said, float)}
+
+
+def _pair(index: Index) -> tuple[str, str]:
+    """Find the column of times and the column of events, which must be of one endpoint."""
+    times, events = _columns(index, "time", TIME_NAMES), _columns(index, "event", EVENT_NAMES)
+    every = [*product(times, events)]
+    pairs = (
+        [(t, e) for t, e in every if (_key(t), _key(e)) == ("time", "event")]
+        or [(t, e) for t, e in every if t in index.roles and e in index.roles]
+        or [(t, e) for t, e in every if times[t] == events[e] != ""]
+        or [(t, e) for t, e in every if "" in (times[t], events[e])]
+    )
+    if len(pairs) != 1:
+        raise InputError(
+            "survival needs one column of times and one of events, of one endpoint, among "
+            f"{', '.join([*times, *events] if every else [*index.attributes][:20]) or 'none'}. "
+            "Name them with --column time=NAME and --column event=NAME."
+        )
+    return pairs[0]
+
+
+def _columns(
+    index: Index, role: Literal["time", "event"], names: tuple[str, ...]
+) -> dict[str, str]:
+    """Find the columns that could have a role, with the endpoint that each is of."""
+    stated, found = index.columns_named(role), dict[str, str]()
+    for pattern in names:
+        matches = {c: re.fullmatch(pattern, _key(c)) for c in stated or index.attributes}
+        ends = {c: "".join(match.groups("")) for c, match in matches.items() if match}
+        ends = {c: re.sub("overall|vital|death|dead", "os", end) for c, end in ends.items()}
+        found |= {column: end for column, end in ends.items() if end not in found.values()}
+    return dict.fromkeys(stated, "") | found
+
+
+def _key(column: str) -> str:
+    return "_".join(re.findall(r"[a-z\d]+", column.casefold()))
+
+
+def _numbers(index: Index, name: str, answers: Mapping[str, str]) -> Array:
+    cells = [cell.casefold() for cell in index.attributes[name]]
+    cells = [re.sub(r"^([01]):\D.*", r"\1", cell) for cell in cells]  # cBioPortal's 1:DECEASED
+    words = dict.fromkeys(OUTCOMES if answers else (), "") | dict(answers)
+    cells = ["" if UNKNOWN.fullmatch(cell) else words.get(cell, cell) for cell in cells]
     try:
-        return numbers([words.get(cell.casefold(), cell) for cell in found[0]])
+        return numbers(cells)
     except InputError as error:
-        remedy = " Write 1 for an event, and 0 if the time is censored." if name == "event" else ""
-        raise InputError(f"in its `{name}` column, {error}.{remedy}") from None
+        wrong = next((n for n, cell in enumerate(cells) if cell and repr(cell) in str(error)), None)
+        place = f"in its `{name}`" if wrong is None else _cell(index, name, wrong)
+        remedy = " Write 1 for an event, and 0 if the time is censored." if answers else ""
+        raise InputError(f"{place}: {error}.{remedy}") from None
+
+
+def _cell(index: Index, name: str, item: int) -> str:
+    patient = f" (patient {index.groups[item]})" if index.groups else ""
+    return f"the `{name}` of {index.paths[item]}{patient} is {index.attributes[name][item]!r}"
 
 
 def _cindex(values: Mapping[str, Array]) -> Callable[[Array], float]:
@@ -237,4 +333,54 @@ survival = Method(
     settings=SurvivalSettings,
     kinds=("tiles", "classes", "slides"),
     check=check,
+    splits=splits_of_items,
+    outcomes=outcomes_of,
 )
+
+
+class PartialLikelihood:
+    def __init__(self, points: Array, time: Array, event: Array) -> None:
+        self._points, self._event = points, event.astype(bool)
+        times = np.sort(time[self._event])[:, None]
+        first, ties = (
+            np.searchsorted(times[:, 0], times),
+            (times == times.T).sum(axis=1, keepdims=True),
+        )
+        gone = (np.arange(len(times))[:, None] - first) / ties
+        # (events, patients): how much of each is still at risk. Tied events leave bit by bit.
+        self._at_risk = (time >= times) - gone * ((time == times) & self._event)
+
+    def loss(self, weights: Array) -> float:
+        """Return the negative log likelihood for each patient."""
+        risks = self._points @ weights
+        risks -= risks.max()
+        totals = (self._at_risk @ np.exp(risks)).clip(min=1e-300)
+        return float(np.log(totals).sum() - risks[self._event].sum()) / len(risks)
+
+    def fit(self, strength: float) -> Array:
+        """Find the minimum of the loss + strength × |weights|² / 2, by Newton's method."""
+
+        def objective(weights: Array) -> float:
+            return self.loss(weights) + strength * float(weights @ weights) / 2
+
+        weights = np.zeros(self._points.shape[1])
+        for _ in range(MOST_STEPS):
+            slope, curvature = self._derivatives(weights)
+            slope += strength * weights
+            step = np.linalg.solve(curvature + strength * np.eye(len(weights)), slope)
+            if step @ slope < TOLERANCE**2:
+                break
+            before = objective(weights)
+            while objective(weights - step) > before + TOLERANCE:
+                step /= 2
+            weights = weights - step
+        return weights
+
+    def _derivatives(self, weights: Array) -> tuple[Array, Array]:
+        points = self._points
+        risks = points @ weights
+        shares = self._at_risk * np.exp(risks - risks.max())
+        shares /= shares.sum(axis=1, keepdims=True).clip(min=1e-300)
+        expected, means = shares.sum(axis=0), shares @ points
+        curvature = (points.T * expected) @ points - means.T @ means
+        return (expected - self._event) @ points / len(points), curvature / len(points)

@@ -15,15 +15,13 @@ from torch import nn
 from histopick._utils.arrays import Array
 from histopick._utils.devices import explaining_gpu_memory
 from histopick._utils.text import truncated_list
-from histopick.encoders.placement import best_device
+from histopick.encoders.embedding import best_device
 from histopick.miso import statistics
 from histopick.miso.generator import Generator, Recipe
-from histopick.miso.learning import PatchBank, Trainer, verdicts
-from histopick.miso.maps import Verdicts, maps_of
-from histopick.miso.networks import network
-from histopick.miso.patches import Patches
-from histopick.miso.rules import RULES, image_scores
+from histopick.miso.learning import PatchBank, Trainer, network, verdicts
+from histopick.miso.patches import Patches, Verdicts, maps_of
 from histopick.miso.sources import Source, bitmap_mask
+from histopick.miso.statistics import RULES, image_scores
 from histopick.schemas.miso import Example, ImageRanking, MapName, MisoSettings, ReportCard
 
 EXAMPLES_PER_CLASS = {0: 1, 1: 3}

@@ -1,1 +1,78 @@
-"""These modules show a selection: in Python, as pages and as charts."""
+"""A selection as Python shows it: at a prompt, in a notebook and as a DataFrame."""
+
+import os
+from typing import TYPE_CHECKING, Self
+
+from rich.cells import cell_len
+
+from histopick.schemas import selections
+from histopick.selection.summary import Summary
+
+if TYPE_CHECKING:
+    import pandas
+
+    from histopick.render.charts.curves import Plot
+
+
+class Selection(selections.Selection):
+    @classmethod
+    def of(cls, selection: selections.Selection) -> Self:
+        return cls(**dict(selection))
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """Return a row for each checkpoint, indexed by its epoch or step, and a column for each
+        metric.
+        """
+        import pandas  # slow to import
+
+        index = pandas.Index(self.table["epoch"], name=self.axis)
+        return pandas.DataFrame(
+            {name: self.table[name] for name in self.columns}, index, dtype=float
+        )
+
+    def plot(self, output: str | os.PathLike[str] | None = None) -> "Plot":
+        """Plot the scores of its run or runs, with error bands.
+
+        `output` is a PDF, SVG or PNG file.
+        """
+        from histopick.render.charts.curves import Plot  # the renderer is slow to import
+
+        plot = Plot.of(self)
+        if output is not None:
+            plot.save(output)
+        return plot
+
+    def __repr__(self) -> str:
+        headline, rows, caveats = self._parts()
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)
+            ).rstrip()
+            for row in rows
+        ]
+        return "\n\n".join("\n".join(part) for part in (headline, lines, caveats) if part)
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def _repr_html_(self) -> str:
+        from histopick.render.charts.figures import (
+            selection_figures,
+        )  # the renderer is slow to import
+        from histopick.render.charts.rendering import MEDIA_TYPES, rendered
+        from histopick.render.pages import data_url, render
+
+        spec = selection_figures(self).get("metrics") if self.table["epoch"] else None
+        spec = self.plot().spec if self.runs else spec
+        chart = spec and data_url(rendered(spec, "svg"), MEDIA_TYPES["svg"])
+        parts = dict(zip(("headline", "rows", "warnings"), self._parts(), strict=True))
+        return render("notebook.html", chart=chart, axis=self.axis, **parts)
+
+    def _parts(self) -> tuple[list[str], list[list[str]], list[str]]:
+        """Return the sentences above the table, its rows, and the sentences below it."""
+        summary, due = Summary(self), ", for now" if self.provisional and self.recommended else ""
+        header, rows = summary.standings if self.runs else summary.choices
+        errors = self.problems or filter(None, [summary.stopped])
+        caveats = [*(f"Error: {e}" for e in errors), *(f"Warning: {w}" for w in self.warnings)]
+        return [f"{summary.headline}{due}.", *summary.grounds], [header, *rows], caveats

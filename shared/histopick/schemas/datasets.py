@@ -1,4 +1,4 @@
-"""A packed dataset: its shards, and what is known of each tile."""
+"""A packed dataset: its shards, what is known of each tile, and the slides that it was cut from."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,11 +7,18 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
 
 from histopick._utils.text import counted, printable
 from histopick.schemas.common import Digest, FileName, Label, Named, Request
-from histopick.schemas.settings import Count, TilingSettings
+from histopick.schemas.settings import Count, Mpp, Seed, TilingSettings
 from histopick.schemas.teams import Owned
 
 TILE_SIZE = 224
@@ -20,14 +27,25 @@ TILE_SIZE = 224
 # any size with a map of nuclei, or of classes, each; or slides, whose tiles are consecutive shards.
 DatasetKind = Literal["tiles", "classes", "bags", "nuclei", "masks", "slides"]
 Split = Literal["train", "val", "test"]
-# uint8 of shape (count, height, width, 3); or as `histopick.datasets.jpeg` describes.
+# uint8 of shape (count, height, width, 3); or as `histopick.datasets.packed` describes.
 Codec = Literal["npy", "jpeg"]
-ColumnRole = Literal["image", "label", "split", "group", "site", "unused"]
+ColumnRole = Literal[
+    "image", "label", "split", "group", "site", "fold", "time", "event", "target", "unused"
+]
+# As `--column ROLE=NAME` gives them. Each table takes those of the names that it has.
+StatedRole = Literal[
+    "path", "label", "patient", "slide", "site", "split", "fold", "time", "event", "target"
+]
+StatedColumns = dict[StatedRole, list[str]]
+# An item's part in one fold of `Index.folds`.
+FOLD_LETTERS: dict[str, str] = {"train": "t", "val": "v", "test": "T", "unused": "-"}
 MAX_REMARKS = 100
 EXAMPLE = " For example, "  # what follows it in a warning names patients or files
 # Ends the warnings that are beside the point for a method that needs no classes.
 FOR_MEASUREMENTS = "Measurements need the `regression` method, and outcomes `survival`."
 Remark = Annotated[str, BeforeValidator(lambda text: printable(str(text))[:5000])]
+THUMBNAIL, COORDINATES = "thumbnail.jpg", "tiles.csv"
+TILING_VERSION = 2  # raise it when the same slide and settings would give other tiles
 
 
 class Shard(Request):
@@ -46,6 +64,7 @@ class Details(Request):
 
     sites: list[str] | None = None  # empty where an item has none
     attributes: dict[str, list[str]] = {}  # the other columns of its table
+    roles: dict[str, ColumnRole] = {}  # of those among them that the user has named
 
 
 class Index(Details):
@@ -55,12 +74,15 @@ class Index(Details):
     labels: list[str] | None = None
     splits: list[Split] | None = None
     groups: list[str] | None = None
+    folds: list[Annotated[str, Field(pattern="^[tvT-]{1,100}$")]] | None = None  # a letter a fold
     copies: list[NonNegativeInt] | None = None  # the first item with its pixels, if any repeats
     left_out: list[bool] | None = None  # such items would leak, and are in no split
 
     @model_validator(mode="after")
     def _one_value_each(self) -> Self:
-        lists = [*(v for k, v in self if k != "attributes"), *self.attributes.values()]
+        lists = [*(v for _, v in self if not isinstance(v, dict)), *self.attributes.values()]
+        if len({*map(len, self.folds or ())}) > 1:
+            raise ValueError("the index's items differ in their number of folds")
         if any(values is not None and len(values) != len(self.paths) for values in lists):
             raise ValueError("the index's lists differ in length")
         return self
@@ -70,7 +92,12 @@ class Index(Details):
 
     def details(self) -> bytes | None:
         has_any = self.sites or self.attributes
-        return self.model_dump_json(include={*Details.model_fields}).encode() if has_any else None
+        fields = {
+            "sites",
+            "attributes",
+            *(["roles"] if self.roles else []),
+        }  # as older digests have
+        return self.model_dump_json(include=fields).encode() if has_any else None
 
     @classmethod
     def of(cls, manifest: "Manifest", read: Callable[[str], bytes]) -> "Index":
@@ -81,10 +108,14 @@ class Index(Details):
         details = Details.checked(read(manifest.about.details), "The dataset's details")
         return cls.checked(dict(index) | dict(details), "The dataset's details")
 
+    def columns_named(self, role: ColumnRole) -> list[str]:
+        """List the `attributes` that the user has given a role with `--column`."""
+        return [column for column, own in self.roles.items() if own == role]
+
     def first(self, count: int | None) -> "Index":
-        lists = {key: v and v[:count] for key, v in self if key != "attributes"}
+        lists = {key: v and v[:count] for key, v in self if not isinstance(v, dict)}
         attributes = {name: values[:count] for name, values in self.attributes.items()}
-        return Index.model_construct(None, attributes=attributes, **lists)
+        return Index.model_construct(None, attributes=attributes, roles=self.roles, **lists)
 
 
 class Origin(Request):
@@ -93,6 +124,8 @@ class Origin(Request):
     path: Remark
     read_as: Literal["tiles", "labelled", "slides"]
     group_regex: Remark | None = None
+    columns: StatedColumns = {}
+    for_eva: bool = False
     most: Count | None = None  # of the items that were sampled
     state: Digest
 
@@ -124,6 +157,8 @@ class Manifest(Request):
     format: Literal[1] = 1
     kind: DatasetKind
     layout: Literal["pannuke"] | None = Field(None, description="Where it changes the benchmark.")
+    for_eva: bool = Field(False, description="Its images were resized as eva resizes them.")
+    public: Label | None = Field(None, description="The public dataset that it is the whole of.")
     shards: Annotated[list[Shard], Field(min_length=1)]
     training: list[Shard] = Field([], description="For pre-training, in place of `shards`.")
     slides: list[TiledSlide] = []
@@ -157,7 +192,9 @@ class Manifest(Request):
             "splits": dict(Counter(index.splits or ())),
             "groups": len({*(index.groups or ())}),
         }
-        return self.model_copy(update={"index": put(index.to_bytes()), **counts}, deep=True)
+        digest = put(index.to_bytes())
+        public = self.public if digest == self.index else None
+        return self.model_copy(update={"index": digest, "public": public, **counts}, deep=True)
 
     def contents(self) -> str:
         """Say what `count` counts, and what it leaves out."""
@@ -218,3 +255,65 @@ class DatasetInfo(Owned):
     count: int
     manifest: Manifest
     created_at: datetime
+
+
+class SlideFiles(Request):
+    name: FileName
+    files: dict[FileName, Digest] = Field(
+        {}, description="Uploads by relative path: the slide's own file, then any companions."
+    )
+    path: FileName | None = Field(None, description="Only an embedded server takes this instead.")
+    fingerprint: Digest | None = None  # of the file at `path`, so that a changed one is tiled anew
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.files) == bool(self.path):
+            raise ValueError("give either files or a path")
+        if any(name.startswith("/") for name in self.files):
+            raise ValueError("the files' paths must be relative")
+        return self
+
+
+class Region(Request):
+    label: Label
+    rings: list[list[tuple[float, float]]]  # x and y; a ring within another is a hole
+    negative: bool = False  # it is cut out of the other regions of its label
+
+
+class Regions(Request):
+    regions: list[Region]
+    from_bounds: bool = False  # QuPath counts from the corner of the scanned area
+
+
+class Coordinates(Request):
+    """The tiles that another program chose."""
+
+    corners: list[tuple[int, int]]  # x and y, at the finest level
+    size: Annotated[int, Field(ge=1, le=2**15)]  # in pixels of `level`
+    level: Annotated[int, Field(ge=0)] = 0
+    magnification: float | None = None  # of the finest level
+
+
+class TileSettings(Request):
+    mpp: Annotated[list[Mpp], Field(min_length=1, max_length=10)]
+    slide_mpp: Mpp | None = Field(None, description="In place of what the slide states.")
+    read_mpp: Mpp | None = Field(None, description="Tiles are shrunk from the level at this µm/px.")
+    regions: Digest | None = Field(None, description="An upload of `Regions`, which label tiles.")
+    coordinates: Digest | None = Field(None, description="An upload of the tiles to cut.")
+    per_slide: Count | None = Field(1000, description="For each µm/px; null takes every tile.")
+    seed: Seed = 0
+    shard_tiles: Annotated[int, Field(ge=1, le=10_000)] = 1000
+
+
+class Tiling(Request):
+    slide: SlideFiles
+    settings: TileSettings
+
+
+class TilingResult(BaseModel):
+    shards: list[Shard]  # none if the slide has no tissue
+    mpp: list[float]  # those that gave a tile
+    thumbnail: str
+    scale: int
+    coordinates: str
+    notes: list[str]

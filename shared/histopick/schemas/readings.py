@@ -1,19 +1,24 @@
-"""How a checkpoint file is to be read, and what reading it took for granted."""
+"""Where a checkpoint file lay, how it is to be read, and what reading it took for granted."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt
 
-from histopick._utils.files import digest_of
+from histopick._utils.files import digest_of, state_of
 from histopick._utils.text import printable
-from histopick.schemas.common import Digest, FileName, Request
+from histopick.schemas.common import Digest, FileName, Notice, Request
 from histopick.schemas.settings import EncoderSettings
 
 # A run keeps the version that it began with, so that its files keep their digests.
 # Version 1 takes no settings from the file itself, or from its trainer's config.
 READER_VERSION = 2
+Settings = Annotated[dict[FileName, JsonValue], Field(max_length=20)]
+Condition = Literal["unchanged", "changed", "gone", "out_of_sight"]
+PathText = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]+$")]
 
 
 def _model(text: str) -> str:
@@ -26,24 +31,37 @@ def _model(text: str) -> str:
 
 
 ModelName = Annotated[FileName, AfterValidator(_model)]
-Settings = Annotated[dict[FileName, JsonValue], Field(max_length=20)]
 
 
-class ReadOptions(Request):
+class ModelChoice(Request):
     model: ModelName | None = Field(None, description="The architecture, if files name none.")
     key: FileName | None = Field(None, description="Where the encoder lies in a file.")
 
-    def reading_options(self) -> "ReadOptions":
-        """Return these fields alone, of a subclass."""
-        return ReadOptions(model=self.model, key=self.key)
+    def reading_options(self, version: int = READER_VERSION) -> "ReadOptions":
+        return ReadOptions(model=self.model, key=self.key, version=version)
+
+
+class ReadOptions(ModelChoice):
+    version: int = READER_VERSION
+    base: str | None = (
+        None  # the file that an adapter is merged into, if it is not the one it names
+    )
+
+    def with_base(self, base: Path | None) -> "ReadOptions":
+        return self.model_copy(update={"base": str(base.absolute())}) if base else self
 
 
 NO_OPTIONS = ReadOptions()
 
 
-class Reading(ReadOptions):
+class Reading(ModelChoice):
     source: Digest | None = Field(None, description="Of the file's size, times and inode.")
     architecture: Digest | None = None
+    base: str | None = Field(
+        None, max_length=4096, description="Of an adapter: the file it adapts."
+    )
+    branches: list[Literal["student", "teacher"]] = Field([], description="Those that it holds.")
+    is_bfloat16: bool = Field(False, description="It was trained so, and may overflow float16.")
     assumed: Settings = Field({}, description="The [encoder] settings that nothing has shown.")
     doubts: Annotated[list[FileName], Field(max_length=20)] = Field(
         ["heads", "mean", "std"], description="Those that may well be wrong, if they are assumed."
@@ -61,6 +79,11 @@ class Reading(ReadOptions):
     )
     notes: Annotated[list[Annotated[str, Field(max_length=10_000)]], Field(max_length=50)] = []
 
+    def overlaps_in_part(self, other: "Reading") -> bool:
+        """Tell whether one holds only some of the other's branches, as a saved teacher does."""
+        fewer, more = sorted(({*self.branches}, {*other.branches}), key=len)
+        return bool(fewer) and fewer < more
+
     @classmethod
     def of(cls, fields: Mapping[str, Any], architectures: object) -> "Reading":
         notes = [printable(note)[:1000] for note in fields["notes"]]
@@ -72,21 +95,25 @@ class Reading(ReadOptions):
         given = self.outdated | (overrides.model_dump(exclude_none=True) if overrides else {})
         return {k: v for k, v in self.assumed.items() if k in self.doubts and k not in given}
 
-    def warnings(
+    def notices(
         self, overrides: EncoderSettings | None = None, last: "Reading | None" = None
-    ) -> list[str]:
-        """List what its user must know. `last` is of the run's most trained checkpoint."""
+    ) -> Iterator[Notice]:
+        """Yield what its user must know. `last` is of the run's most trained checkpoint."""
+        yield from (Notice("reading", note) for note in self.notes)
         doubts = self.in_doubt(overrides)
         if last and "heads" not in last.assumed:
             doubts.pop("heads", None)
-        if not doubts:
-            return [*self.notes]
-        settings = ", ".join(f"{name} = {json.dumps(value)}" for name, value in doubts.items())
-        return [
-            *self.notes,
-            f"The checkpoint does not state these, so they are assumed: {settings}. If one is "
-            "wrong, set it under [encoder] in a --config file, or in Python's `config`.",
-        ]
+        if settings := ", ".join(f"{k} = {json.dumps(value)}" for k, value in doubts.items()):
+            yield Notice(
+                "assumed_settings",
+                f"The checkpoint does not state these, so they are assumed: {settings}. If one is "
+                "wrong, set it under [encoder] in a --config file, or in Python's `config`.",
+            )
+
+    def warnings(
+        self, overrides: EncoderSettings | None = None, last: "Reading | None" = None
+    ) -> list[str]:
+        return [notice.text for notice in self.notices(overrides, last)]
 
     def corrections_of(self, branch: str) -> dict[str, JsonValue]:
         """Give the settings that make that branch, or a file's only one, the model that it is."""
@@ -125,3 +152,40 @@ def detected_in(
         ):
             detected.setdefault(name, value)  # a release changed its guess in the middle of the run
     return detected
+
+
+class Location(Request):
+    path: PathText
+    shards: Annotated[list[FileName], Field(max_length=10_000)] = []  # their names, beside it
+    state: Digest = Field(description="Of the files' sizes, times and inodes.")
+    host: FileName | None = Field(description="Null for the machine of an embedded home.")
+
+    @classmethod
+    def of(cls, path: Path, shards: Sequence[Path], *, is_embedded: bool) -> Self | None:
+        """Note where a file lies, or return None if its path is no text that could be stored."""
+        if printable(text := str(path.absolute())) != text:
+            return None
+        host = None if is_embedded else socket.gethostname()
+        names, state = [shard.name for shard in shards], state_of([path, *shards])
+        return cls.checked({"path": text, "shards": names, "state": state, "host": host})
+
+    def files(self) -> list[Path]:
+        return [Path(self.path), *(Path(self.path).parent / name for name in self.shards)]
+
+    def condition(self) -> Condition:
+        """Return the file's condition, as this machine sees it."""
+        is_home = self.host in (None, socket.gethostname())
+        try:
+            try:
+                return "unchanged" if state_of(self.files()) == self.state else "changed"
+            except (FileNotFoundError, NotADirectoryError):
+                return "gone" if is_home or Path(self.path).parent.exists() else "out_of_sight"
+        except OSError:
+            return "out_of_sight"
+
+    def staleness(self) -> str | None:
+        """Say why the file must not be named as that of its checkpoint, if so."""
+        return {
+            "gone": f"{self.path} has been deleted or moved since it was read.",
+            "changed": f"{self.path} has changed since it was read, so it may hold other weights.",
+        }.get(self.condition())

@@ -7,16 +7,46 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from histopick._utils.text import counted
-from histopick.schemas.charts import CHART_SUFFIX
-from histopick.schemas.common import Digest, Epoch, FileName, Label, Name, Named, Request, Value
-from histopick.schemas.locations import Location
-from histopick.schemas.readings import Reading
-from histopick.schemas.selections import Advice, AliasName, Axis, Direction, PickName, Role
+from histopick.schemas.common import (
+    Axis,
+    Digest,
+    Epoch,
+    FileName,
+    Label,
+    Name,
+    Named,
+    Position,
+    Request,
+    Value,
+)
+from histopick.schemas.readings import Location, Reading
+from histopick.schemas.selections import Advice, AliasName, Direction, PickName, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import Evaluation, Suite
 from histopick.schemas.teams import Owned
 
+CHART_SUFFIX = ".chart.json"  # of its name among a result's artifacts
+MOST_POINTS = 2000
 RunOrder = Literal["oldest", "newest", "name"]
+LAST_COPY = "may be the last copy, since its file has gone or changed"
+
+
+class Chart(Request):
+    """For a checkpoint's page. Each point is (x, y, its series); for `bars`, x is a name.
+
+    Its `title` and `caption` stand above it, and `x` and `y` name the axes.
+
+    >>> points = [("tumour", 0.9, ""), ("stroma", 0.7, "")]
+    >>> histopick.plugins.Chart(kind="bars", title="By class", x="", y="F1", points=points).y
+    'F1'
+    """
+
+    kind: Literal["bars", "dots", "lines", "steps"]
+    title: str
+    caption: str = ""
+    x: str
+    y: str
+    points: Annotated[list[tuple[Value | str, Value, str]], Field(max_length=MOST_POINTS)]
 
 
 class RunCreate(Named):
@@ -27,12 +57,15 @@ class RunSummary(Owned):
     checkpoints: int
     last_epoch: int | None
     jobs_left: int
-    jobs_stopped: int = Field(0, description="That failed or were cancelled, and are still needed.")
-    axis: Axis = Field("epoch", description="What the fields named `epoch` count.")
-    recommended: int | None = Field(None, description="The epoch that its alias points to.")
+    jobs_stopped: int = Field(description="That failed or were cancelled, and are still needed.")
+    axis: Axis = Field(description="What the fields named `epoch` count.")
+    recommended: int | None = Field(description="The epoch that its alias points to.")
     picks: dict[PickName, int] = Field(description="The epochs that the aliases point to.")
     advice: Advice | None
     created_at: datetime
+
+    def at(self, epoch: int) -> Position:
+        return Position(self.axis, epoch)
 
     def unfinished(self) -> dict[str, str]:
         counts = {"left": self.jobs_left, "failed or cancelled": self.jobs_stopped}
@@ -43,9 +76,8 @@ class RunInfo(RunSummary):
     suite: Suite | None
     pool: Pool | None
     precision: Precision | None
-    repeats: int | None = Field(None, description="How many a cheap benchmark's score averages.")
-    mixed_precision: bool = Field(False, description="Whether decoders follow its precision.")
-    reader_version: int = Field(1, description="Of the rules by which its files are read.")
+    repeats: int | None = Field(description="How many a cheap benchmark's score averages.")
+    reader_version: int = Field(description="Of the rules by which its files are read.")
     evaluations: list[Evaluation]
     warnings: list[str]
 
@@ -59,9 +91,6 @@ class AliasInfo(BaseModel):
     epoch: int | None = Field(description="Null once there is no such pick.")
     weights: str | None
     created_at: datetime
-
-
-LAST_COPY = "may be the last copy, since its file has gone or changed"
 
 
 class Prunable(BaseModel):

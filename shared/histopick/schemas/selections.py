@@ -1,17 +1,17 @@
-"""A selection, and how to ask for one."""
+"""A selection, how to ask for one, and those of several runs side by side."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
-from histopick.schemas.common import Id, Request
-from histopick.schemas.suites import HELD_OUT
+from histopick.schemas.common import Axis, Id, Notice, Position, Request
 
 Role = Literal["classification", "segmentation", "other", "rank", "ignored"]
 Direction = Literal["higher", "lower", "near_one"]  # which values are better
-Axis = Literal["epoch", "step"]
+# `extra` has no vote by its name, and `noise` only describes another column.
+ColumnKind = Literal["metric", "loss", "held_out", "extra", "noise"]
 PickName = Literal["all_round", "classification", "segmentation"]
 AliasName = Literal["recommended", PickName]
 Verdict = Literal["clear", "likely", "keep_final"]
@@ -19,13 +19,6 @@ Columns = dict[str, list[int | float | None]]
 ColumnNames = str | Iterable[str]
 
 BENCHMARK_ROLES: tuple[Role, ...] = ("classification", "segmentation", "other")
-
-# The names of the columns that `histopick.tables.companions` explains.
-_COMPANION = re.compile(r".+_stderr(_paired|_correlation)?|extra_.+_(dataset|in_(seed|fold)_.+)")
-
-
-def is_companion(name: str) -> bool:
-    return bool(_COMPANION.fullmatch(re.sub(r"[ -]", "_", name.casefold())))
 
 
 class TableOptions(Request):
@@ -160,6 +153,12 @@ class Exclusion(BaseModel):
     picks: list[PickName]
 
 
+class WorkDone(BaseModel):
+    measured: int = Field(description="The checkpoints that have every benchmark's score.")
+    checkpoints: int
+    share: float = Field(description="Of the forward passes that scoring everything takes.")
+
+
 class Selection(BaseModel):
     id: int | None = None
     run: str | None = None
@@ -169,9 +168,11 @@ class Selection(BaseModel):
     )
     picks: dict[PickName, Pick | None] = Field(description="By the paper's algorithm.")
     columns: dict[str, Role]
+    kinds: dict[str, ColumnKind] = Field({}, description="Of the columns that are no plain metric.")
     directions: dict[str, Direction] = Field({}, description="Which values are better.")
     excluded: list[Exclusion]
     provisional: bool = False
+    work: WorkDone | None = Field(None, description="What `--budget auto` has done.")
     stopped: list[StoppedJob] = Field([], description="Its scores lack what these would give.")
     profile: str | None = None
     branch: str | None = Field(
@@ -179,8 +180,7 @@ class Selection(BaseModel):
     )
     smooth: bool = False
     advice: Advice = Advice(stop=False, reason="none was asked for")
-    notes: list[str] = Field([], description="How to read the confidence.")
-    warnings: list[str]
+    notices: list[Notice] = Field([], description="The notes and warnings, each with its code.")
     problems: list[str] = Field([], description="Files and jobs that failed in `evaluate`.")
     table: Columns = Field(description="The metrics that the picks were made from.")
     stderr: Columns = Field({}, description="The standard error of each benchmark's scores.")
@@ -188,6 +188,26 @@ class Selection(BaseModel):
         [], description="Of several runs, best first. The other fields are then of the best."
     )
     averages: list[Average] = Field([], description="Those of its checkpoints that were scored.")
+
+    @computed_field(description="How to read the confidence.")  # type: ignore[prop-decorator]
+    @property
+    def notes(self) -> list[str]:
+        return [notice.text for notice in self.notices if notice.level == "note"]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.text for notice in self.notices if notice.level == "warning"]
+
+    def at(self, epoch: int) -> Position:
+        return Position(self.axis, epoch)
+
+    def value(self, column: str, epoch: int) -> float | None:
+        return self.table[column][self.table["epoch"].index(epoch)]
+
+    def change(self, column: str, epoch: int, since: int) -> float | None:
+        own, other = self.value(column, epoch), self.value(column, since)
+        return None if own is None or other is None else own - other
 
     def choices(self) -> dict[AliasName, Recommendation | Pick]:
         """Return the recommendation and the picks, as far as there are any."""
@@ -206,19 +226,113 @@ class Selection(BaseModel):
             else "There is no copy. If the weights still exist, evaluate them where they are now, "
             "with this run's name."
         )
-        self.warnings.append(f"{self.axis.capitalize()} {epoch}: {why} {remedy}")
+        self.notices.append(Notice("stale_file", f"{self.at(epoch).title()}: {why} {remedy}"))
 
     def picks_at(self, epoch: int) -> list[AliasName]:
         return [name for name, choice in self.choices().items() if choice.epoch == epoch]
 
     def metrics(self) -> dict[str, Role]:
         """Give the columns' roles, without the columns that only describe another one."""
-        return {name: role for name, role in self.columns.items() if not is_companion(name)}
+        return {n: role for n, role in self.columns.items() if self.kinds.get(n) != "noise"}
+
+    def voters(self) -> list[str]:
+        return [name for name, role in self.columns.items() if role != "ignored"]
 
     def diagnostics(self) -> list[str]:
         return [name for name in ("stain_stability", "patch_locality") if name in self.table]
 
     def held_out(self) -> list[str]:
         """Return the scores of the held-out tasks."""
-        ignored = (name for name, role in self.metrics().items() if role == "ignored")
-        return [n for n in ignored if n.startswith(HELD_OUT) and "stderr" not in n.lower()]
+        tasks = (name for name, kind in self.kinds.items() if kind == "held_out")
+        return [name for name in tasks if self.columns[name] == "ignored"]
+
+
+class ComparedColumn(BaseModel):
+    name: str
+    held_out: bool
+    direction: Direction = "higher"
+    protocol: str | None = Field(description="What its scores have in common; null if reported.")
+
+
+class ComparedRow(BaseModel):
+    run: str
+    pick: str = Field(
+        description="`recommended`, a pick, `final`, or `reference` for a run of one checkpoint."
+    )
+    epoch: int
+    axis: Axis = "epoch"
+    scores: dict[str, Estimate]
+    difference: Estimate | None = Field(
+        None, description="In measured mean score from the first of `runs`, with a paired interval."
+    )
+
+
+class Series(BaseModel):
+    """One run's curve of one metric."""
+
+    run: str
+    metric: str
+    axis: Axis
+    epochs: list[int]
+    values: list[float]
+    stderr: list[float] | None
+    picks: dict[str, int] = Field(description="The epochs of the recommendation and the picks.")
+
+    @classmethod
+    def of(
+        cls,
+        run: str,
+        metric: str,
+        axis: Axis,
+        epochs: Sequence[Any],
+        values: Sequence[Any],
+        stderr: Sequence[Any] | None,
+        picks: dict[str, int],
+    ) -> Self:
+        """Make a series, without the gaps."""
+        has_one = [value is not None for value in values]
+        return cls(
+            run=run,
+            metric=metric,
+            axis=axis,
+            epochs=[*compress(epochs, has_one)],
+            values=[*compress(values, has_one)],
+            stderr=[*compress(stderr, has_one)] if stderr else None,
+            picks=picks,
+        )
+
+
+class Placed(BaseModel):
+    model: str
+    is_published: bool
+    scores: dict[str, float] = Field(description="Balanced accuracies, by dataset.")
+    mean: float = Field(description="Of the validation splits.")
+
+
+class Leaderboard(BaseModel):
+    source: str
+    rows: list[Placed] = Field(description="The best first.")
+    warnings: list[str]
+
+
+class Comparison(BaseModel):
+    columns: list[ComparedColumn]
+    rows: list[ComparedRow]
+    runs: list[ComparedRow] = Field([], description="Each run's recommendation, best first.")
+    curves: list[Series] = Field([], description="If they were asked for; best run first.")
+    verdict: str | None = Field(None, description="Which run to use, and how surely.")
+    warnings: list[str]
+    problems: list[str] = Field([], description="Jobs of reference models that failed.")
+    published: Leaderboard | None = Field(None, description="If it was asked for.")
+
+    def best(self) -> dict[str, float]:
+        """Return each column's best value among the runs."""
+        scores = {
+            c.name: [r.scores[c.name].value for r in self.runs if c.name in r.scores]
+            for c in self.columns
+        }
+        choose = {c.name: min if c.direction == "lower" else max for c in self.columns}
+        return {name: choose[name](own) for name, own in scores.items() if len(own) > 1}
+
+    def axis_title(self) -> str:
+        return " or ".join(sorted({row.axis for row in self.rows})) or "epoch"

@@ -42,6 +42,7 @@ class EncoderSettings(Request):
     activation: Activation | None = None
     position_resize: PositionResize | None = None
     pooling: Pooling | None = None
+    crop: Annotated[float, Field(ge=0.5, le=1)] | None = None  # of a tile's side, at its centre
     mean: tuple[float, float, float] | None = None
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
 
@@ -95,6 +96,13 @@ class LinearSettings(SplitSettings):
     )
     epochs: Count = 50
     patience: Count = 5
+
+
+class EvaSettings(SplitSettings):
+    learning_rate: PositiveFloat = 3e-4
+    batch: Count = 256
+    steps: Count = 12_500
+    patience: Count | None = None  # in epochs; by default, as many as make 2,500 steps
 
 
 class AttentionSettings(LinearSettings):

@@ -14,13 +14,10 @@ from pydantic import (
 
 from histopick._utils.files import digest_of
 from histopick.schemas.common import Name, Reference, Request
-from histopick.schemas.readings import ReadOptions
+from histopick.schemas.readings import ModelChoice
 from histopick.schemas.settings import (
-    DEFAULT_PRECISION,
-    DEFAULT_REPEATS,
     PROFILES,
     EncoderSettings,
-    Pool,
     Precision,
     Profile,
     Settings,
@@ -28,6 +25,7 @@ from histopick.schemas.settings import (
 )
 
 BranchName = Literal["student", "teacher"]
+Budget = Annotated[int, Field(ge=0, le=10**6)] | Literal["auto"]
 RankMetric = Literal["rankme", "lidar", "alpha_req"] | Name  # or a plug-in's
 
 HELD_OUT = "held_out_"  # begins the name of such a task's evaluation, and of its scores
@@ -36,6 +34,13 @@ HELD_OUT = "held_out_"  # begins the name of such a task's evaluation, and of it
 class Benchmark(Request):
     dataset: Reference
     method: Name | None = Field(None, description="By default, it follows from the dataset.")
+    settings: dict[str, Any] = Field({}, description="Its own, over those of its method.")
+    source: Name | None = Field(
+        None, description="Of a held-out task: the benchmark whose heads are tested on it."
+    )
+    cohort: Reference | None = Field(
+        None, description="Then the tested dataset. `dataset` joins it to the benchmark's items."
+    )
 
 
 def _from_dataset_name(value: Any) -> Any:
@@ -47,7 +52,7 @@ BenchmarkOrDataset = Annotated[
 ]
 
 
-class Suite(ReadOptions):
+class Suite(ModelChoice):
     tiles: Reference | None = Field(None, description="The dataset for the rank metrics.")
     rank_metrics: Annotated[list[RankMetric], Field(min_length=1)] = [
         "rankme",
@@ -58,13 +63,16 @@ class Suite(ReadOptions):
     held_out: Annotated[dict[Name, BenchmarkOrDataset], Field(max_length=100)] = Field(
         {}, description="Tasks with no vote, for the picks and the final checkpoint."
     )
-    budget: Annotated[int, Field(ge=0, le=10**6)] = Field(
-        0, description="The most checkpoints that get the benchmarks; 0 for all."
+    budget: Budget = Field(
+        0,
+        description="The most checkpoints that get the benchmarks: 0 for all, or `auto` for "
+        "as many as settle the answer.",
     )
     profile: Profile = "paper"
     branch: BranchName = "student"
     mpp: list[PositiveFloat] = Field([], description="The µm/px that the run was trained at.")
     config: dict[str, Any] = Field({}, description="Overrides of the profile, as in a config file.")
+    is_bfloat16: bool = Field(False, description="Its model was trained so. A GPU then follows.")
     detected: dict[str, Any] = Field(
         {},
         description="The [encoder] settings that the checkpoints' readings correct. The server "
@@ -82,6 +90,12 @@ class Suite(ReadOptions):
     @model_validator(mode="after")
     def _config_fits(self) -> Self:
         self.settings()
+        for name, task in self.tasks().items():
+            if task.source and (name in self.benchmarks or task.source not in self.benchmarks):
+                raise ValueError(
+                    f"only a held-out task can be `from` a benchmark, and {name} names "
+                    f"{task.source!r}, where the run has {', '.join(self.benchmarks) or 'none'}"
+                )
         return self
 
     def settings(self) -> Settings:
@@ -96,14 +110,6 @@ class Suite(ReadOptions):
         stated = {key: value for key, value in self.config.items() if value is not None}
         return self.model_copy(update={"config": overlaid(settings, stated)})
 
-    def with_pinned_defaults(
-        self, pool: Pool, repeats: int | None = None, *, mixed_precision: bool = True
-    ) -> tuple[Self, Precision]:
-        """Fill in what a run decides once, and keeps even when our defaults change."""
-        precision = self.settings().precision or DEFAULT_PRECISION[pool]
-        decoder = {"mixed_precision": mixed_precision and precision != "float32"}
-        return self.with_defaults(repeats=repeats or DEFAULT_REPEATS, nuclei=decoder), precision
-
     def asks_the_same_as(self, other: "Suite | None") -> bool:
         """Compare what users set, and not what was detected in the checkpoints."""
         return other is not None and self == other.model_copy(update={"detected": self.detected})
@@ -117,12 +123,18 @@ class Suite(ReadOptions):
         """Return the benchmarks and the held-out tasks, by the names of their evaluations."""
         return self.benchmarks | {HELD_OUT + name: task for name, task in self.held_out.items()}
 
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """Return a task's own settings, which in external validation are its benchmark's."""
+        task = self.tasks()[name]
+        return self.benchmarks[task.source].settings if task.source else task.settings
+
     def renamed(self, names: Mapping[str, str]) -> Self:
         """Return a copy with some datasets under other names."""
         suite = self.model_copy(deep=True)
         suite.tiles = suite.tiles and names.get(suite.tiles, suite.tiles)
         for benchmark in suite.tasks().values():
             benchmark.dataset = names.get(benchmark.dataset, benchmark.dataset)
+            benchmark.cohort = benchmark.cohort and names.get(benchmark.cohort, benchmark.cohort)
         return suite
 
     def dataset_names(self) -> list[str]:
@@ -174,10 +186,10 @@ class Scoring(Request):
             raise ValueError("only a rank metric can be best near one")
         return self
 
-    def metric_names(self, evaluation: str, votes: bool) -> dict[str, str]:
+    def metric_names(self, evaluation: str, *, is_extra: bool) -> dict[str, str]:
         """Return the name in a run's table of each score."""
         extras = {score: f"extra_{evaluation}_{score}" for score in self.extras}
-        prefix = "" if votes or evaluation.startswith(HELD_OUT) else "extra_"
+        prefix = "extra_" if is_extra else ""
         main = evaluation if self.role == "rank" else f"{prefix}{evaluation}_{self.score}"
         return {self.score: main, **extras}
 
@@ -190,7 +202,22 @@ class Evaluation(BaseModel):
     protocol: EvaluationSpec
     scoring: Scoring
     votes: bool
+    is_held_out: bool
+    sample_of: str | None = Field(None, description="The benchmark that it screens candidates for.")
     work: dict[str, int] = Field(
         description="Forward passes of a tile, by stage. Evaluations of one dataset share a stage. "
         "The stages' names may change."
     )
+
+    @property
+    def protocol_digest(self) -> str:
+        return self.protocol.digest
+
+    @property
+    def decides(self) -> bool:
+        """Tell whether the recommendation waits for it."""
+        return self.scoring.role != "rank" and bool(self.votes or self.sample_of)
+
+    @property
+    def metric_names(self) -> dict[str, str]:
+        return self.scoring.metric_names(self.name, is_extra=not (self.votes or self.is_held_out))

@@ -1,20 +1,34 @@
 """From what a benchmark's heads predict for each test item, to its scores and their noise."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from histopick._utils.arrays import Array
-from histopick.scores.bootstrap import resamples
 from histopick.scores.outcome import BY_SITE, Outcome
 
+RESAMPLES = 200
+FEW_GROUPS = 10
 PerItem = Mapping[str, Array]  # labels, predictions and the like, with a row for each test item
 # Takes how often each item counts, so that one function gives a score and its resamples.
 Weighted = Callable[[Array], float]
 Metric = Callable[[PerItem], Weighted]
+
+
+def resamples(items: Array, groups: Sequence[str] | None, seed: int) -> Iterator[Array]:
+    """Yield how often each resample takes each of `items`, which are positions in `groups`."""
+    random = np.random.default_rng(seed)
+    _, unit = np.unique(items if groups is None else np.array(groups)[items], return_inverse=True)
+    _, item = np.unique(items, return_inverse=True)
+    units = unit.max() + 1
+    for _ in range(RESAMPLES):
+        counts = random.multinomial(units, np.full(units, 1 / units))[unit]
+        if units < min(FEW_GROUPS, item.max() + 1):  # alone, so few would show too little spread
+            counts = counts * random.poisson(1, item.max() + 1)[item]
+        yield counts
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,7 @@ def advise(posterior: Posterior | None) -> Advice:
         return Advice(stop=False, reason=f"{' and '.join(improving)} {verb} still improving")
     if _chance_of_a_recent_best(posterior, 1) > STOP_BELOW:
         return Advice(stop=False, reason="it is not yet clear that the scores have peaked")
-    epochs = posterior.epochs
-    peak = f"{posterior.curves.table.axis} {epochs[posterior.fitted.argmax()]}"
+    epochs, peak = posterior.epochs, posterior.position(int(posterior.fitted.argmax()))
     reason = f"the scores peaked near {peak}, and have not come back by {epochs[-1]}"
     return Advice(stop=True, reason=reason)
 

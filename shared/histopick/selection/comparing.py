@@ -2,19 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from histopick._utils.files import digest_of
 from histopick._utils.text import truncated_list
-from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Series
-from histopick.schemas.selections import BENCHMARK_ROLES, Estimate
+from histopick.errors import InputError
+from histopick.schemas.selections import (
+    BENCHMARK_ROLES,
+    Average,
+    ComparedColumn,
+    ComparedRow,
+    Comparison,
+    Estimate,
+    Series,
+)
 from histopick.selection.curves import Curves
-from histopick.selection.ranking import rank
+from histopick.selection.run_set import Differences, RunSet
 from histopick.selection.selecting import make_selection, standard_errors
+from histopick.selection.summary import Summary
+from histopick.selection.verdict import Verdict
 from histopick.tables import names
-from histopick.tables.percent import AS_PERCENTAGES, in_fractions
-from histopick.tables.table import Column, MetricTable
+from histopick.tables.numbers import in_fractions
+from histopick.tables.table import Column, ScoreTable
+
+Place = Literal["last", "around"]
 
 
 class Headings:
@@ -22,12 +35,12 @@ class Headings:
 
     def __init__(self, columns: list[Column]) -> None:
         self.kinds: dict[str, dict[str | None, Column]] = defaultdict(dict)
-        for column in sorted(columns, key=lambda column: names.is_held_out(column.name)):
-            self.kinds[names.key(_name(column))].setdefault(_protocol(column), column)
+        for column in sorted(columns, key=lambda column: column.kind == "held_out"):
+            self.kinds[names.key(column.title)].setdefault(_protocol(column), column)
 
     def of(self, column: Column) -> str:
-        kinds, protocol = self.kinds[names.key(_name(column))], _protocol(column)
-        name = _name(next(iter(kinds.values())))
+        kinds, protocol = self.kinds[names.key(column.title)], _protocol(column)
+        name = next(iter(kinds.values())).title
         is_plain = len(kinds) == 1 and (protocol or not _is_a_score(column))
         return name if is_plain else f"{name} ({protocol or 'reported'})"
 
@@ -35,7 +48,7 @@ class Headings:
         return [c for kinds in self.kinds.values() for c in kinds.values() if _is_a_score(c)]
 
     def warnings(self) -> Iterator[str]:
-        if reported := [_name(column) for column in self.scores() if not column.protocol]:
+        if reported := [column.title for column in self.scores() if not column.protocol]:
             yield (
                 f"{truncated_list(reported)}: not measured by histopick, so it may not have been "
                 "measured alike in every run."
@@ -46,12 +59,12 @@ class Headings:
                 parts = dict.fromkeys(part for protocol in known for part in protocol)
                 differing = [k for k in parts if any(p.get(k) != known[0].get(k) for p in known)]
                 yield (
-                    f"{_name(columns[0])} has a column for each protocol, since they "
+                    f"{columns[0].title} has a column for each protocol, since they "
                     f"differ in {truncated_list(differing)}."
                 )
 
 
-def compare(tables: Mapping[str, MetricTable], *, with_curves: bool = False) -> Comparison:
+def compare(tables: Mapping[str, ScoreTable], *, with_curves: bool = False) -> Comparison:
     tables = {run: in_fractions(table) for run, table in tables.items()}
     shown = {run: [*filter(_is_shown, table.columns.values())] for run, table in tables.items()}
     headings, ranking = Headings([c for own in shown.values() for c in own]), rank(tables)
@@ -79,7 +92,7 @@ def compare(tables: Mapping[str, MetricTable], *, with_curves: bool = False) -> 
         columns=[
             ComparedColumn(
                 name=headings.of(c),
-                held_out=names.is_held_out(c.name),
+                held_out=c.kind == "held_out",
                 direction=c.direction,
                 protocol=_protocol(c),
             )
@@ -103,30 +116,20 @@ def compare(tables: Mapping[str, MetricTable], *, with_curves: bool = False) -> 
 
 def _is_a_score(column: Column) -> bool:
     """Tell whether it is a score, even a computed one with no vote at the run's magnification."""
-    is_reported = (column.votes and column.role in BENCHMARK_ROLES) or names.is_held_out(
-        column.name
-    )
+    is_reported = column.votes and column.role in BENCHMARK_ROLES and column.kind == "metric"
     is_computed = column.protocol is not None and not column.is_label_free
-    return is_computed or (
-        is_reported
-        and not column.name.startswith("extra_")
-        and not names.score_of_stderr(column.name)
-    )
+    return is_computed or is_reported or column.kind == "held_out"
 
 
 def _is_shown(column: Column) -> bool:
-    return _is_a_score(column) or column.role == "rank" or names.is_the_loss(column.name)
-
-
-def _name(column: Column) -> str:
-    return "loss" if names.is_the_loss(column.name) else column.name.removeprefix("extra_")
+    return _is_a_score(column) or column.role == "rank" or column.kind == "loss"
 
 
 def _protocol(column: Column) -> str | None:
     return digest_of(column.protocol)[:8] if column.protocol else None
 
 
-def _places(table: MetricTable) -> dict[str, int]:
+def _places(table: ScoreTable) -> dict[str, int]:
     if len(table.epochs) < 2:
         return {"reference": table.epochs[0]} if table.epochs else {}
     selection = make_selection(table, assess=False)
@@ -138,10 +141,10 @@ def _places(table: MetricTable) -> dict[str, int]:
     return {**{name: choice.epoch for name, choice in selection.choices().items()}, "final": final}
 
 
-def _warnings(run: str, table: MetricTable, places: dict[str, int]) -> Iterator[str]:
-    yield from (f"{run}: {warning}" for warning in table.warnings if AS_PERCENTAGES in warning)
+def _warnings(run: str, table: ScoreTable, places: dict[str, int]) -> Iterator[str]:
+    yield from (n.about(run).text for n in table.notices if n.code == "percentages")
     if "final" in places and places["final"] != table.epochs[-1]:
-        yield f"{run}: its final row is the last with scores, {table.axis} {places['final']}."
+        yield f"{run}: its final row is the last with scores, {table.at(places['final'])}."
 
 
 def _estimate(column: Column, row: int) -> Estimate | None:
@@ -154,7 +157,7 @@ def _estimate(column: Column, row: int) -> Estimate | None:
 
 
 def _series(
-    run: str, table: MetricTable, columns: list[Column], headings: Headings, places: dict[str, int]
+    run: str, table: ScoreTable, columns: list[Column], headings: Headings, places: dict[str, int]
 ) -> Iterator[Series]:
     values, errors = table.to_columns(), standard_errors(Curves(table))
     picks = {name: epoch for name, epoch in places.items() if name != "final"}
@@ -169,3 +172,54 @@ def _series(
                 errors.get(column.name),
                 picks,
             )
+
+
+class Ranking(NamedTuple):
+    differences: dict[str, Estimate]  # in order
+    verdict: str | None
+    warnings: list[str]
+
+
+def rank(tables: Mapping[str, ScoreTable], *, from_first: bool = False) -> Ranking:
+    if len((run_set := RunSet.of(tables)).candidates) < 2:
+        return Ranking({}, None, [])
+    try:
+        verdict, measured = Verdict(run_set), Differences(run_set, smoothed=False)
+    except InputError as error:
+        return Ranking({}, None, [str(error)])
+    order = [*range(len(run_set.candidates))] if from_first else verdict.order.tolist()
+    behind = measured.from_candidate(order[0]).at(order)
+    differences = {
+        run_set.candidates[n].run: Estimate(value=value, low=low, high=high)
+        for n, value, low, high in zip(order, behind.mean, *behind.interval(0.95), strict=True)
+    }
+    selection = verdict.applied_to(make_selection(verdict.best.table, assess=False))
+    assert selection.recommended
+    selection.recommended.file = None
+    sentence = f"{Summary(selection).headline}. {Summary(selection).grounds[0]}"
+    return Ranking(differences, sentence, [notice.text for notice in verdict.limits()])
+
+
+def windows(epochs: list[int], recommended: int, count: int) -> dict[Place, list[int]]:
+    # Of an even number, the one left over is earlier, since the last are averaged anyway.
+    centred = sum(epoch < recommended for epoch in epochs) - count // 2
+    latest = max(0, len(epochs) - count)
+    return {"last": epochs[latest:], "around": epochs[min(max(0, centred), latest) :][:count]}
+
+
+def judged(
+    source: str, epochs: list[int], run: ScoreTable, recommended: int, own: ScoreTable
+) -> Average | None:
+    """Compare an average with the recommended checkpoint, if its `own` scores are comparable."""
+    if (
+        gain := rank({"run": run, "average": own}, from_first=True).differences.get("average")
+    ) is None:
+        return None
+    places = windows([*run.weights], recommended, len(epochs))
+    scores = {
+        name: c.values[0]
+        for name, c in own.columns.items()
+        if c.protocol and np.isfinite(c.values[0])
+    }
+    of = [place for place, members in places.items() if members == epochs]
+    return Average(source=source, of=of, epochs=epochs, scores=scores, gain=gain)

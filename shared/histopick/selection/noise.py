@@ -1,12 +1,31 @@
-"""What is known of a column's noise before its curve is looked at."""
+"""Uncertainty: an estimate with its error, and what is known of a column's noise."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick.tables.companions import MOST_CORRELATION, deviations, paired_variance
 from histopick.tables.table import Column
+
+
+class Gaussian(NamedTuple):
+    """Estimates as they are computed. Every interval of a selection is made from one."""
+
+    mean: Array
+    std: Array
+
+    def at(self, index: Any) -> "Gaussian":
+        return Gaussian(self.mean[index], self.std[index])
+
+    def times(self, factor: float) -> "Gaussian":
+        return Gaussian(self.mean * factor, self.std * abs(factor))
+
+    def interval(self, level: float) -> tuple[Any, Any]:
+        reach = NormalDist().inv_cdf((1 + level) / 2) * self.std
+        return self.mean - reach, self.mean + reach
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,13 @@ import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick._utils.text import listed, truncated_list
+from histopick.schemas.common import Notice, Position
 from histopick.selection.curves import Curves, root_of
-from histopick.selection.votes import Votes, copies_in
+from histopick.selection.noise import Gaussian
+from histopick.selection.votes import (
+    Votes,
+    copies_in,
+)
 from histopick.tables.table import Column, complete_rows
 
 MOST_CANDIDATES = 250  # of a longer run, so many are looked at, evenly spread
@@ -33,6 +38,9 @@ class Posterior:
     @property
     def epochs(self) -> Array:
         return np.asarray(self.curves.epochs[self.candidates])
+
+    def position(self, place: int) -> Position:
+        return self.curves.table.at(self.epochs[place])
 
     @cached_property
     def votes(self) -> Votes:
@@ -64,17 +72,15 @@ class Posterior:
         pairs = zip(self.benchmarks, self.units, strict=True)
         return [self.curves[column].spread_at(self.epochs) / unit for column, unit in pairs]
 
-    def gains(self, over: int = -1) -> tuple[Array, Array]:
-        """Return the means and standard deviations of the gains over a candidate, shaped like
-        `means`.
-        """
+    def gains(self, over: int = -1) -> Gaussian:
+        """Estimate the gains over a candidate, shaped like `means`."""
         doubts = [np.linalg.norm(spread - spread[over], axis=1) for spread in self._spreads]
-        return self.means - self.means[:, [over]], np.array(doubts)
+        return Gaussian(self.means - self.means[:, [over]], np.array(doubts))
 
-    def mean_gain(self, over: int = -1) -> tuple[Array, Array]:
+    def mean_gain(self, over: int = -1) -> Gaussian:
         """Give the same for the mean score."""
         gains, doubts = self.gains(over)
-        return self.votes.mean(gains), np.sqrt(self.votes.variance(doubts**2))
+        return Gaussian(self.votes.mean(gains), np.sqrt(self.votes.variance(doubts**2)))
 
     @cached_property
     def draws(self) -> Array:
@@ -93,45 +99,64 @@ class Posterior:
         set_aside = [epoch for column in self.benchmarks for epoch in self.curves[column].spikes]
         return list(epochs[is_ahead & np.isin(epochs, set_aside)].tolist())
 
-    def shared_votes(self) -> Iterator[str]:
+    def shared_votes(self) -> Iterator[Notice]:
         """Say which benchmarks have one vote between them."""
         names, datasets = np.array([c.name for c in self.benchmarks]), self.votes.datasets
         for dataset in dict.fromkeys(datasets):
             if len(sharing := names[datasets == dataset]) > 1:
-                yield f"{listed(sharing)} score the same data, so they share one vote."
+                yield Notice(
+                    "shared_vote", f"{listed(sharing)} score the same data, so they share one vote."
+                )
 
-    def assumptions(self) -> Iterator[str]:
+    def assumptions(self) -> Iterator[Notice]:
         table = self.curves.table
         if left_out := [
             c.name for c in _without_partial_copies(table.benchmarks()) if c not in self.benchmarks
         ]:
             yield (
-                f"The recommendation leaves out {truncated_list(left_out)}: too few checkpoints, "
-                "or only early ones, have that score together with the other benchmarks'."
+                Notice(
+                    "benchmark_left_out",
+                    f"The recommendation leaves out {truncated_list(left_out)}: too few "
+                    "checkpoints, or only early ones, have that score together with the other "
+                    "benchmarks'.",
+                )
             )
         if later := table.epochs[self.rows[-1] + 1 :]:
             yield (
-                f"The recommendation takes {table.axis} {self.epochs[-1]} for the last "
-                f"checkpoint, since a benchmark's score is missing at {table.axis} "
-                f"{truncated_list(later)}."
+                Notice(
+                    "last_unscored",
+                    f"The recommendation takes {table.at(self.epochs[-1])} for the last "
+                    f"checkpoint, since a benchmark's score is missing at {table.axis} "
+                    f"{truncated_list(later)}.",
+                )
             )
         if self.spikes:
             yield (
-                f"A lone high score at {table.axis} {truncated_list(self.spikes)} was "
-                "taken for noise, since "
-                "its neighbours do not bear it out. If it is real, that checkpoint is the best."
+                Notice(
+                    "lone_spike",
+                    f"A lone high score at {table.axis} {truncated_list(self.spikes)} was "
+                    "taken for noise, since "
+                    "its neighbours do not bear it out. If it is real, that checkpoint is the "
+                    "best.",
+                )
             )
         if np.ptp(self.units):
             pairs = zip(self.benchmarks, self.units, strict=True)
             scaled = (f"{column.name} by {unit:.3g}" for column, unit in pairs if unit != 1)
             yield (
-                "The scores are in different units. Before they are averaged, histopick divides "
-                f"{truncated_list(scaled, 10)}."
+                Notice(
+                    "unlike_units",
+                    "The scores are in different units. Before they are averaged, histopick "
+                    f"divides {truncated_list(scaled, 10)}.",
+                )
             )
         if len(self.candidates) < len(self.rows):
             yield (
-                f"The run is so long that the recommendation is among {MOST_CANDIDATES} "
-                "checkpoints, evenly spread."
+                Notice(
+                    "thinned",
+                    f"The run is so long that the recommendation is among {MOST_CANDIDATES} "
+                    "checkpoints, evenly spread.",
+                )
             )
 
 

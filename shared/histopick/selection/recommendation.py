@@ -1,16 +1,14 @@
 """The checkpoint to use: the last, unless the evidence supports an earlier one."""
 
-from statistics import NormalDist
-
 import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick._utils.text import listed
 from histopick.schemas.selections import Recommendation, Verdict
-from histopick.selection.explanations import conflict, diagnoses
+from histopick.selection.caveats import conflict, diagnoses
 from histopick.selection.posterior import Posterior
 
-INTERVAL = NormalDist().inv_cdf(0.95)  # standard deviations, on either side
+LEVEL = 0.9  # of the gain's interval
 LEAST_GAIN = 0.002
 # A sure loss on one benchmark foretells losses on tasks that have no vote, so it counts again.
 LOSS_WEIGHT, MOST_PENALTY = 2, 0.04
@@ -19,15 +17,15 @@ LOOK_BACK = 2 / 3  # of a candidate's epoch
 
 
 def recommend(posterior: Posterior) -> Recommendation:
-    gain, std = posterior.mean_gain()
+    gain, std = gains = posterior.mean_gain()
     is_supported = (gain > std) & (gain - _penalty(posterior) > LEAST_GAIN)
     place = int(np.where(is_supported, gain, -np.inf).argmax()) if is_supported.any() else -1
-    low, high = gain[place] - INTERVAL * std[place], gain[place] + INTERVAL * std[place]
+    low, high = gains.at(place).interval(LEVEL)
     verdict: Verdict = "keep_final" if place == -1 else "clear" if low > 0 else "likely"
 
     table, units, epoch = posterior.curves.table, posterior.units, int(posterior.epochs[place])
     unit = posterior.votes.unit
-    trades = posterior.gains()[0][:, place] * units
+    trades = posterior.gains().mean[:, place] * units
     return Recommendation(
         epoch=epoch,
         file=table.files.get(epoch),
@@ -56,7 +54,7 @@ def _ties(posterior: Posterior, place: int) -> list[int]:
     epochs, measured = posterior.curves.epochs[posterior.rows], posterior.measured
     gain, std = (np.interp(epochs, posterior.epochs, a) for a in posterior.mean_gain(over=place))
     is_tied = gain + std >= -ROUNDING
-    is_tied[-1] = gain[-1] + INTERVAL * std[-1] >= -ROUNDING
+    is_tied[-1] = posterior.mean_gain(over=place).at(-1).interval(LEVEL)[1] >= -ROUNDING
     # The ends of a curve are its least certain parts, which must not tie the first checkpoint
     # when the last is ahead of it, and yet surely worse than the recommended one.
     if not is_tied[-1]:
@@ -80,10 +78,10 @@ def _penalty(posterior: Posterior) -> Array:
 
 def _changes(posterior: Posterior, place: int) -> str:
     """Say what each benchmark has done since a candidate."""
-    gains, doubts = (each[:, place] for each in posterior.gains())
+    gains, doubts = posterior.gains().at(np.s_[:, place])
     names = np.array([column.name for column in posterior.benchmarks])
     is_sure = np.abs(gains) > doubts
-    since = f"{posterior.curves.table.axis} {posterior.epochs[place]}"
+    since = posterior.position(place)
     if not (is_sure & (gains > 0)).any():
         return f"Since {since}, the mean score has got worse, though no single one surely has"
     order = np.argsort(-np.abs(gains), kind="stable")
@@ -108,7 +106,7 @@ def _why_final(posterior: Posterior) -> str:
         return "No benchmark tells the checkpoints apart. Add a harder one."
     best = int(gain.argmax())
     # Its measured score need not be the highest, nor even above the last one's.
-    leads = f"On the fitted curves, {posterior.curves.table.axis} {posterior.epochs[best]} leads"
+    leads = f"On the fitted curves, {posterior.position(best)} leads"
     if gain[best] <= ROUNDING:
         return "No earlier checkpoint is expected to score better."
     if gain[best] <= std[best]:

@@ -1,25 +1,26 @@
 """A whole selection: the recommendation, the paper's picks, and what to know about them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from histopick._utils.text import listed, truncated_list
 from histopick.errors import InputError
+from histopick.schemas.common import Notice
 from histopick.schemas.selections import Columns, Selection
-from histopick.schemas.suites import HELD_OUT
-from histopick.selection import caveats, confidence, picks
+from histopick.selection import caveats, picks
 from histopick.selection.advice import advise
 from histopick.selection.curves import LEAST_POINTS, Curves
 from histopick.selection.noise import KnownNoise
-from histopick.selection.pick_inputs import ROLES_BY_PICK, PickInputs, inputs_of_picks
+from histopick.selection.picks import ROLES_BY_PICK, PickInputs, inputs_of_picks
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
 from histopick.tables.companions import stderr_of_mean
-from histopick.tables.table import MetricTable
+from histopick.tables.table import ScoreTable
 
 
-def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = True) -> Selection:
+def make_selection(table: ScoreTable, *, smooth: bool = False, assess: bool = True) -> Selection:
     """Select all that the table allows, which may be nothing.
 
     `assess` adds the picks' confidence.
@@ -33,12 +34,13 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
         picks=dict.fromkeys(ROLES_BY_PICK)
         | {inputs.name: picks.pick_of(inputs, smooth=smooth) for inputs in nonempty},
         columns=table.roles(),
+        kinds={name: c.kind for name, c in table.columns.items() if c.kind != "metric"},
         directions=table.directions(),
         excluded=picks.exclusions(table, every),
         smooth=smooth,
         advice=advise(posterior),
-        warnings=[
-            *table.warnings,
+        notices=[
+            *table.notices,
             *caveats.of_columns(table),
             *picks.shortcomings(table, every, smooth=smooth),
         ],
@@ -46,10 +48,11 @@ def make_selection(table: MetricTable, *, smooth: bool = False, assess: bool = T
         stderr=standard_errors(curves) if assess else {},
     )
     if posterior and (recommended := selection.recommended):
-        selection.warnings += posterior.assumptions()
+        selection.notices += posterior.assumptions()
         recommended.collapse = caveats.of_collapse(table, recommended.epoch)
-        selection.warnings += filter(None, [recommended.collapse])
-        selection.notes += [*_noise_notes(posterior), *posterior.shared_votes()]
+        if recommended.collapse:
+            selection.notices.append(Notice("collapse", recommended.collapse))
+        selection.notices += _as_notes(*_noise_notes(posterior), *posterior.shared_votes())
         if (paper := selection.picks["all_round"]) and paper.epoch != recommended.epoch:
             why = caveats.why_the_paper_differs(posterior, paper, recommended.epoch)
             recommended.versus_paper = why
@@ -63,7 +66,7 @@ def standard_errors(curves: Curves) -> Columns:
     errors: Columns = {}
     for name, column in curves.table.columns.items():
         votes = column.votes and column.role != "rank"
-        if votes or (column.has_known_noise and name.startswith(HELD_OUT) and column.known.any()):
+        if votes or (column.has_known_noise and column.kind == "held_out" and column.known.any()):
             variances = KnownNoise.of(column).total
             if column.replicates and column.stderr is None:
                 variances = stderr_of_mean(column.replicates)[column.known] ** 2
@@ -97,19 +100,21 @@ def _assess(selection: Selection, nonempty: list[PickInputs]) -> None:
     first, smooth = nonempty[0], selection.smooth
     made = {inputs: pick for inputs in nonempty if (pick := selection.picks[inputs.name])}
     places = {inputs: inputs.epochs.tolist().index(pick.epoch) for inputs, pick in made.items()}
-    judged = {inputs: place for inputs, place in places.items() if confidence.can_judge(inputs)}
+    judged = {inputs: place for inputs, place in places.items() if picks.can_judge(inputs)}
     tied = selection.recommended.tied if selection.recommended else []
-    for inputs, sure in zip(
-        judged, confidence.confidence_in(judged, tied, smooth=smooth), strict=True
-    ):
+    for inputs, sure in zip(judged, picks.confidence_in(judged, tied, smooth=smooth), strict=True):
         made[inputs].confidence = sure
     for inputs, place in places.items():
         if inputs is first or inputs.benchmarks != first.benchmarks:
-            selection.warnings += confidence.fragility(inputs, place, smooth=smooth)
-    selection.notes += [*confidence.limits_of(first), confidence.OPTIMISM]
+            selection.notices += picks.fragility(inputs, place, smooth=smooth)
+    selection.notices += _as_notes(*picks.limits_of(first), picks.OPTIMISM)
 
 
-def _noise_notes(posterior: Posterior) -> Iterator[str]:
+def _as_notes(*notices: Notice) -> list[Notice]:
+    return [replace(notice, level="note") for notice in notices]
+
+
+def _noise_notes(posterior: Posterior) -> Iterator[Notice]:
     columns = posterior.benchmarks
     sources = {
         "a paired bootstrap of the test sets": any(c.paired is not None for c in columns),
@@ -120,10 +125,16 @@ def _noise_notes(posterior: Posterior) -> Iterator[str]:
         "the scatter between checkpoints": True,
     }
     if len(posterior.rows) > 1:
-        yield f"Uncertainty is from {listed(name for name, is_used in sources.items() if is_used)}."
+        yield Notice(
+            "noise_sources",
+            f"Uncertainty is from {listed(name for name, is_used in sources.items() if is_used)}.",
+        )
     bare = [c.name for c in columns if not c.has_known_noise]
     if bare and 1 < len(posterior.rows) < LEAST_POINTS:
         yield (
-            f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "
-            "assumed. If you know its standard error, add a column NAME_stderr."
+            Notice(
+                "assumed_noise",
+                f"So few checkpoints say little about the noise of {listed(bare)}, so it is partly "
+                "assumed. If you know its standard error, add a column NAME_stderr.",
+            )
         )

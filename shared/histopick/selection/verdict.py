@@ -7,12 +7,11 @@ import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick._utils.text import listed, truncated_list
+from histopick.schemas.common import Notice
 from histopick.schemas.selections import Selection, Standing
-from histopick.schemas.suites import HELD_OUT
-from histopick.selection.differences import ASSUMED_ERROR, Differences
-from histopick.selection.run_set import RunCandidate, RunSet
+from histopick.selection.run_set import ASSUMED_ERROR, Differences, RunCandidate, RunSet
 from histopick.selection.selecting import standard_errors
-from histopick.tables.table import MetricTable
+from histopick.tables.table import ScoreTable
 
 
 class Verdict:
@@ -50,7 +49,7 @@ class Verdict:
                 "run": self.best.run,
                 "recommended": own.model_copy(update=changes),
                 "runs": standings,
-                "warnings": [*dict.fromkeys(self._warnings(selection.warnings))],
+                "notices": [*dict.fromkeys(self._notices(selection.notices))],
             }
         )
 
@@ -60,11 +59,11 @@ class Verdict:
         Of two contenders either may lead by luck, which takes 95%. Among more, the runner-up is
         itself the best of several, and 90% is enough.
         """
-        rest = self.differences.from_candidate(self.order[1], 0.9)[self.order[2:]]
-        return 0.9 if (rest[:, 2] > 0).any() else 0.95
+        rest = self.differences.from_candidate(self.order[1]).at(self.order[2:])
+        return 0.9 if (rest.interval(0.9)[1] > 0).any() else 0.95
 
     def _standings(self) -> list[Standing]:
-        behind = self.differences.from_candidate(self.order[0], self._level())
+        behind, level = self.differences.from_candidate(self.order[0]), self._level()
         shown = {
             name: column.name
             for name, column in self.best.columns.items()
@@ -72,11 +71,11 @@ class Verdict:
             and (
                 name in self.run_set.benchmarks
                 or column.role == "rank"
-                or name.startswith(HELD_OUT)
+                or column.kind == "held_out"
             )
         }
         standings = []
-        for candidate, (difference, low, high) in zip(self.ranked, behind[self.order], strict=True):
+        for candidate, difference in zip(self.ranked, map(behind.at, self.order), strict=True):
             own = {spelling: candidate.columns[name].name for name, spelling in shown.items()}
             table, errors = (
                 candidate.table.to_columns(),
@@ -86,35 +85,38 @@ class Verdict:
                 Standing(
                     **dict(candidate.recommended) | {"run": candidate.run},
                     axis=candidate.table.axis,
-                    difference=difference,
-                    difference_interval=(low, high),
+                    difference=float(difference.mean),
+                    difference_interval=difference.interval(level),
                     table={"epoch": table["epoch"]} | {n: table[c] for n, c in own.items()},
                     stderr={n: errors[c] for n, c in own.items() if c in errors},
                 )
             )
         return standings
 
-    def limits(self) -> Iterator[str]:
+    def limits(self) -> Iterator[Notice]:
         yield from self.run_set.warnings()
         every = [score for row in self.differences.scores for score in row]
         if assumed := dict.fromkeys(score.column.name for score in every if score.is_assumed):
             yield (
-                f"So few checkpoints say little about the noise of {listed(assumed)}, so it is "
-                f"assumed to be {ASSUMED_ERROR:.0%} of the score or more. To measure it, add a "
-                "column NAME_stderr, or rows for several seeds."
+                Notice(
+                    "assumed_noise",
+                    f"So few checkpoints say little about the noise of {listed(assumed)}, so it is "
+                    f"assumed to be {ASSUMED_ERROR:.0%} of the score or more. To measure it, add a "
+                    "column NAME_stderr, or rows for several seeds.",
+                )
             )
 
-    def _warnings(self, of_the_best: list[str]) -> Iterator[str]:
+    def _notices(self, of_the_best: list[Notice]) -> Iterator[Notice]:
+        """Yield each warning once, with the runs that it is about unless those are all."""
         yield from self.limits()
         runs = defaultdict(list)
         for candidate in self.ranked:
-            own = [*candidate.table.warnings, *candidate.posterior.assumptions()]
-            for warning in dict.fromkeys(of_the_best if candidate is self.best else own):
-                runs[warning].append(candidate.run)
-        for warning, names in runs.items():
-            yield (
-                warning if len(names) == len(self.ranked) else f"{truncated_list(names)}: {warning}"
-            )
+            own = [*candidate.table.notices, *candidate.posterior.assumptions()]
+            for notice in dict.fromkeys(of_the_best if candidate is self.best else own):
+                runs[notice].append(candidate.run)
+        for notice, names in runs.items():
+            is_general = notice.level == "note" or len(names) == len(self.ranked)
+            yield notice if is_general else notice.about(truncated_list(names))
 
 
 def _tied(standings: list[Standing]) -> list[str]:
@@ -128,9 +130,7 @@ def _trades_in_words(names: list[str], gains: Array, rival: str) -> str:
     return f"{lead}, and behind on {behind}." if behind else f"{lead}."
 
 
-def choose(
-    tables: Mapping[str, MetricTable], selection_of: Callable[[str], Selection]
-) -> Selection:
+def choose(tables: Mapping[str, ScoreTable], selection_of: Callable[[str], Selection]) -> Selection:
     """Choose among the runs. `selection_of` gives one run's own selection."""
     if len(tables) == 1:
         return selection_of(next(iter(tables)))
@@ -140,5 +140,5 @@ def choose(
     run = run_set.candidates[0].run if run_set.candidates else next(iter(tables))
     selection = selection_of(run)
     selection.run = run
-    selection.warnings += run_set.warnings() if run_set.candidates else ()
+    selection.notices += run_set.warnings() if run_set.candidates else ()
     return selection

@@ -1,7 +1,9 @@
 """Slides with a label each, from a table, or with outlines of labelled regions."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from histopick._utils.files import digest_of, entries, fingerprint, is_file, walk
@@ -11,33 +13,32 @@ from histopick.datasets.columns import (
     PATH_KEYS,
     Columns,
     filled_cell,
+    label_among,
 )
-from histopick.datasets.coordinates import coordinate_files, read_coordinates
 from histopick.datasets.groups import SLIDE_KEYS, patient_column
-from histopick.datasets.layouts import images_and_masks, monuseg, pannuke, parquet
+from histopick.datasets.layouts import nuclei, parquet
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, TABLE_SUFFIXES, Contents
 from histopick.datasets.listing import (
     IMAGE_SUFFIXES,
     Item,
     groups_in,
     keeping_patients_whole,
+    nearest_name,
     spellings,
     with_one_spelling,
     without_measured_labels,
 )
-from histopick.datasets.slide_files import SLIDE_SUFFIXES, find_slides
+from histopick.datasets.slide import SLIDE_SUFFIXES, coordinate_files, find_slides, read_coordinates
 from histopick.errors import InputError
-from histopick.schemas.datasets import ColumnRole, Origin
-from histopick.schemas.slides import Coordinates, Regions
+from histopick.schemas.datasets import ColumnRole, Coordinates, Origin, Regions, StatedColumns
 from histopick.slides import regions
 from histopick.tables import names
-from histopick.tables.records import Header, Records, read_records
+from histopick.tables.formats import Header, read_records
 
 CLAM_LOG = "process_list_autogen.csv"
 
-_HEADER = Header(
-    "a path or slide column", lambda keys: not keys.isdisjoint(SLIDE_KEYS + PATH_KEYS), 1
-)
+_TCGA_SAMPLE = re.compile(r"tcga-\w\w-\w{4}-(\d)\d")
+_TCGA = re.compile(r"tcga-\w\w-\w{4}(-\w+)*")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class SlideSet:
     notes: list[str] = field(default_factory=list)
     columns: dict[str, ColumnRole] = field(default_factory=dict)
     group_regex: str | None = None
+    stated: StatedColumns = field(default_factory=dict)
 
     @property
     def has_outlines(self) -> bool:
@@ -79,21 +81,35 @@ class SlideSet:
     def origin(self) -> Origin:
         state = [slide.state() for slide in self.slides.values()]
         path, regex = str(self.source.absolute()), self.group_regex
-        return Origin(path=path, read_as="slides", group_regex=regex, state=digest_of(state))
+        return Origin(
+            path=path,
+            read_as="slides",
+            group_regex=regex,
+            columns=self.stated,
+            state=digest_of(state),
+        )
 
 
-def read_slide_set(source: Path, method: str | None) -> SlideSet | None:
-    """Read labelled slides, or return None for what is a dataset of images."""
+def read_slide_set(
+    source: Path,
+    method: str | None,
+    stated: StatedColumns | None = None,
+    needs_classes: bool | None = False,
+) -> SlideSet | None:
+    """Read labelled slides, or return None for images. The rest is as for `read_dataset`."""
+    read_table = partial(
+        _from_table, method=method, stated=stated or {}, needs_classes=needs_classes
+    )
     if not source.is_dir():
         is_table = source.exists() and source.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".json")
-        return _from_table(source, method) if is_table and not _holds_images(source) else None
+        return read_table(source) if is_table and not _holds_images(source) else None
     tables = [p for p in entries(source) if p.suffix.lower() in TABLE_SUFFIXES]
     tables = [table for table in tables if table.name != CLAM_LOG]
     if len(tables) == 1 and (method == "slide" or any(map(_is_only_a_slide, walk(source)))):
-        return _from_table(tables[0], method)
+        return read_table(tables[0])
     if method == "slide":
         raise InputError(f"{source}: give the table with the columns slide and label.")
-    has_nuclei = any(layout.read(source) for layout in (pannuke, monuseg, images_and_masks))
+    has_nuclei = any(read(source) for read in nuclei.READERS)
     return None if has_nuclei else _outlined(source)
 
 
@@ -105,62 +121,81 @@ def _is_only_a_slide(name: str) -> bool:
     return name.lower().endswith(SLIDE_SUFFIXES) and not name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def _from_table(table: Path, method: str | None) -> SlideSet | None:
-    records = read_records(table, _HEADER)
-    files = records.find(*PATH_KEYS)
+def _from_table(
+    table: Path, method: str | None, stated: StatedColumns, needs_classes: bool | None
+) -> SlideSet | None:
+    path_keys = (*map(names.key, stated.get("path", ())), *PATH_KEYS)
+    slide_keys = (*map(names.key, stated.get("slide", ())), *SLIDE_KEYS)
+    known = {*path_keys, *slide_keys, *map(names.key, stated.get("patient", ()))}
+    wanted = "a path, slide or patient column (or name one with --column path=NAME)"
+    header = Header(wanted, lambda keys: bool(known & keys or patient_column(keys)), 1)
+    records = read_records(table, header)
+    files = records.find(*path_keys)
     names_slides = any(_is_only_a_slide(row.get(files or "", "")) for _, row in records.rows)
     if files and method != "slide" and not names_slides:
         return None  # a manifest of tiles
-    if (column := files or records.find(*SLIDE_KEYS)) is None:
-        raise InputError(f"{table} has no path or slide column.")
-    columns, finder = _columns_of(records, column), _Finder(table.parent)
-    columns = columns.fitting([row for _, row in records.rows], records.warnings, table.name)
+    named = (*path_keys[: -len(PATH_KEYS)], *slide_keys[: -len(SLIDE_KEYS)])
+    column = records.find(*named) or files or records.find(*SLIDE_KEYS)
+    others = [c for c in records.columns if c != column and names.noun(c) not in SLIDE_KEYS]
+    given: dict[ColumnRole, str | None] = {"image": column, "group": patient_column(others)}
+    columns = Columns.among(records.columns, given, stated)  # a slide is no group here
+    if (naming := column or columns["group"]) is None:
+        raise InputError(f"{table} has no header with {wanted}.")
+    notes = [notice.text for notice in records.notices]
+    columns = columns.fitting([row for _, row in records.rows], notes, table.name)
     items = {
-        place: columns.described(Item(filled_cell(row, column, place)), row, place)
+        place: columns.described(Item(filled_cell(row, naming, place)), row, place)
         for line, row in records.rows
         for place in [records.place(line)]
     }
-    tidy, roles, notes = with_one_spelling([*items.values()]), columns.roles, [*records.warnings]
+    if (
+        needs_classes is not False
+        and not columns["label"]
+        and (label := label_among(table, items.values(), notes, is_needed=bool(needs_classes)))
+    ):
+        labelled = _from_table(table, method, stated | {"label": [label]}, False)
+        notes = [f"{table.name}: only `{label}` can be its label."]
+        return labelled and replace(labelled, notes=notes + labelled.notes)
+    tidy, roles = with_one_spelling([*items.values()]), columns.roles
     if measured := without_measured_labels(table, tidy, roles):
         tidy, roles, _ = measured
-    slides, missing = dict[str, LabelledSlide](), []
-    for place, item in zip(items, tidy, strict=True):
-        if (found := finder.find(item.path, place)) is None:
-            missing.append(item.path)
-            continue
-        slide = LabelledSlide(found[1], item._replace(path=found[0]))
-        if slides.setdefault(found[0], slide).item[:4] != slide.item[:4]:
-            raise InputError(
-                f"{place}: {item.path} is listed above with another label, split or patient. "
-                "Keep one of the rows."
-            )
-        if slides[found[0]] != slide:
-            notes.append(f"{table.name}: {FIRST_ROW_COUNTS}")
-    if missing or not slides:
+    slides = _slides_of(table, dict(zip(items, tidy, strict=True)), notes, by_patient=not column)
+    slides = _with_coordinates(dict(sorted(slides.items())), table.parent, notes)
+    return SlideSet(table, slides, [*dict.fromkeys(notes)], roles, stated=stated)
+
+
+def _slides_of(
+    table: Path, items: dict[str, Item], notes: list[str], *, by_patient: bool
+) -> dict[str, LabelledSlide]:
+    """Find the file of each row or, if its rows are patients, all the files of each."""
+    finder, slides, missing = _Finder(table.parent), dict[str, LabelledSlide](), []
+    for place, item in items.items():
+        found = finder.of_patient(item.path) if by_patient else finder.find(item.path, place)
+        missing += [] if found else [item.path]
+        for name, path in found.items():
+            slide = LabelledSlide(path, item._replace(path=name))
+            if slides.setdefault(name, slide).item[:4] != slide.item[:4]:
+                raise InputError(
+                    f"{place}: {item.path} is listed above with another label, split or patient. "
+                    "Keep one of the rows."
+                )
+            if slides[name] != slide:
+                notes.append(f"{table.name}: {FIRST_ROW_COUNTS}")
+    if by_patient and missing and slides:  # a clinical table lists a whole cohort
+        notes.append(
+            f"{table.name}: {truncated_list(missing, 10)} have no slide, and are not used."
+        )
+    elif missing or not slides:
         raise InputError(
             f"{table}: no slide file for {truncated_list(missing, 10) or 'it'} below "
-            f"{table.parent}. Give each one's path, or remove its row."
+            f"{table.parent}.{nearest_name(''.join(missing[:1]), finder.slides)} Give each one's "
+            "path, or remove its row."
         )
     if unlisted := [name for name in finder.slides if name not in slides]:
         notes.append(
             f"{table} does not list {truncated_list(unlisted, 10)}, so these are not used."
         )
-    slides = _with_coordinates(dict(sorted(slides.items())), table.parent, notes)
-    return SlideSet(table, slides, [*dict.fromkeys(notes)], roles)
-
-
-def _columns_of(records: Records, slide: str) -> Columns:
-    """Find the columns' roles.
-
-    A slide is no group here, and the one column left over is the label.
-    """
-    others = [c for c in records.columns if names.key(c) not in SLIDE_KEYS + PATH_KEYS]
-    given: dict[ColumnRole, str | None] = {"image": slide, "group": patient_column(others)}
-    if (columns := Columns.among(records.columns, given))["label"]:
-        return columns
-    if len(left := [c for c in others if c not in (given["group"], columns["split"])]) != 1:
-        return columns
-    return Columns.among(records.columns, given | {"label": left[0]})
+    return slides
 
 
 def _with_coordinates(
@@ -184,25 +219,43 @@ def _with_coordinates(
 
 
 class _Finder:
-    """A table names a slide by its path, its file's name, or that without the extension."""
+    """A table names a slide by its path, its file's name or stem, or TCGA's barcode."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._named = folder, defaultdict(set)
+        self._folder, self._named, self._of_patient = folder, defaultdict(set), defaultdict(set)
+        self._of_sample: dict[str, set[str]] = defaultdict(set)
         self.slides = find_slides([folder], may_be_none=True)
         for name in self.slides:
-            for key in (name, Path(name).name, Path(name).stem):
-                self._named[key.casefold()].add(name)
+            path = Path(name.casefold())
+            for key in (name.casefold(), path.name, path.stem, *_barcodes(path.name)):
+                self._named[key].add(name)
+            # A patient's name is one of its folders, or the start of its own up to a separator.
+            starts = (path.name[: end.start()] for end in re.finditer(r"[-_. ]", path.name))
+            sample = _TCGA_SAMPLE.match(path.name)
+            is_normal = sample and sample[1] == "1"  # tissue, which a tumour's label is not about
+            for key in () if is_normal else (*path.parts[:-1], *starts):
+                self._of_patient[key].add(name)
+            if sample:
+                self._of_sample[sample[0]].add(name)
 
-    def find(self, typed: str, place: str) -> tuple[str, Path] | None:
+    def of_patient(self, patient: str) -> dict[str, Path]:
+        return {name: self.slides[name] for name in sorted(self._of_patient[patient.casefold()])}
+
+    def find(self, typed: str, place: str) -> dict[str, Path]:
         typed = Path(typed.replace("\\", "/")).as_posix()
-        if len(found := sorted(self._named[typed.casefold()])) > 1:
+        keys = [typed.casefold(), *_barcodes(Path(typed).name.casefold())]
+        found = sorted(next(filter(None, map(self._named.get, keys)), ()))
+        if is_file(path := (self._folder / typed).resolve()) and keys[0] not in self._named:
+            below = (name for name, own in self.slides.items() if own == path)
+            return {next(below, path.relative_to(path.anchor).as_posix()): path}
+        if len(found) > 1:
             raise InputError(f"{place}: {typed} could be {truncated_list(found)}. Give its path.")
-        if found:
-            return found[0], self.slides[found[0]]
-        if not is_file(path := (self._folder / typed).resolve()):
-            return None
-        below = (name for name, own in self.slides.items() if own == path)
-        return next(below, path.relative_to(path.anchor).as_posix()), path
+        return {name: self.slides[name] for name in found or sorted(self._of_sample[keys[0]])}
+
+
+def _barcodes(name: str) -> list[str]:
+    """Return the barcode that a name of TCGA's begins with, before its file's UUID."""
+    return [found[0]] if (found := _TCGA.match(name)) else []
 
 
 def _outlined(source: Path) -> SlideSet | None:

@@ -9,16 +9,20 @@ from functools import partial
 import numpy as np
 
 from histopick._utils.files import digest_of
-from histopick.datasets import jpeg
+from histopick.datasets import packed
 from histopick.datasets.decoding import THREADS
 from histopick.datasets.slide import Slide
 from histopick.errors import InputError
-from histopick.schemas.datasets import TILE_SIZE, Shard
-from histopick.schemas.slides import Coordinates, Regions, TileSettings, TilingResult
-from histopick.slides.pictures import thumbnail
-from histopick.slides.places import Place, places_to_csv
-from histopick.slides.regions import majority_labels, on_the_slide
-from histopick.slides.tissue import tissue_corners, tissue_mask
+from histopick.schemas.datasets import (
+    TILE_SIZE,
+    Coordinates,
+    Regions,
+    Shard,
+    TileSettings,
+    TilingResult,
+)
+from histopick.slides.places import Place, places_to_csv, thumbnail
+from histopick.slides.regions import majority_labels, on_the_slide, tissue_corners, tissue_mask
 
 MOST_ENLARGEMENT = math.sqrt(2)  # halfway to the next power of a microscope
 MPP_AT_1X = 10
@@ -85,14 +89,14 @@ def tile_slide(
 
     def cut(place: Place) -> bytes:
         level = slide.level_for((settings.read_mpp or place.mpp) / plan.scanned)
-        return jpeg.encode(slide.read((*place[:3], place.side), (TILE_SIZE, TILE_SIZE), level))
+        return packed.encode(slide.read((*place[:3], place.side), (TILE_SIZE, TILE_SIZE), level))
 
     shards = []
     with ThreadPoolExecutor(THREADS) as pool:
         for start in range(0, len(places), settings.shard_tiles):
             files = list(pool.map(cut, places[start : start + settings.shard_tiles]))
             shards.append(
-                Shard(digest=put(jpeg.shard_bytes(files)), count=len(files), codec="jpeg")
+                Shard(digest=put(packed.shard_bytes(files)), count=len(files), codec="jpeg")
             )
             advance(len(files) / len(places))
     return TilingResult(

@@ -13,6 +13,7 @@ from histopick._utils.arrays import Array
 
 STDERR, PAIRED, CORRELATION = "_stderr", "_stderr_paired", "_stderr_correlation"
 MOST_CORRELATION, FITTING_ROUNDS = 0.999, 8
+NAMES = re.compile(r".+_stderr(_paired|_correlation)?|extra_.+_(dataset|in_(seed|fold)_.+)")
 _REPLICATE = re.compile(r"extra_(.+?)_in_((?:seed|fold)_.+)", re.S)
 
 

@@ -86,6 +86,11 @@ def key(name: str) -> str:
     return "_".join(words(name))
 
 
+def noun(name: str) -> str:
+    """Return one spelling for `Patient`, `patients` and `PATIENTS`."""
+    return re.sub(r"(?<=ss)es$|(?<![sui])s$", "", key(name))
+
+
 def meaning(name: str) -> Meaning:
     parts = words(name)
     rank = next((RANK_METRICS[word] for word in parts if word in RANK_METRICS), "")
@@ -146,14 +151,6 @@ def rivals(roles: Mapping[str, Role]) -> tuple[list[str], list[str]]:
     return accuracy, [
         n for n, role in roles.items() if role == "other" and meaning(n).measure == "ri"
     ]
-
-
-def is_the_loss(name: str) -> bool:
-    return key(name) in ("loss", "train_loss")
-
-
-def is_held_out(name: str) -> bool:
-    return key(name).startswith(("held_out_", "heldout_"))
 
 
 def is_a_share(name: str) -> bool:

@@ -1,271 +1,188 @@
-"""Rows of named text cells, from CSV, TSV, spreadsheets, Parquet, JSON and JSON Lines."""
+"""A table's cells as they were written, before anything is known of what they mean."""
 
-import csv
-import io
-import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
-from typing import Any
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import charset_normalizer
-from python_calamine import CalamineError, CalamineWorkbook
+import numpy as np
 
-from histopick._utils.archives import on_disk
-from histopick._utils.environment import check_limit
+from histopick._utils.arrays import Array
 from histopick._utils.text import truncated_list
-from histopick.errors import InputError, from_os_error
+from histopick.errors import InputError
+from histopick.schemas.common import Notice
 from histopick.tables import names
 
-SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-SEPARATORS = ("\t", ";", ",", "|")
-HEADER_SEARCH_ROWS = 50
-
-NumberedRows = Iterable[tuple[int, list[str]]]
+Row = tuple[int, dict[str, str]]  # its line, and its cells that are not empty
 
 
-@dataclass(frozen=True)
-class Header:
-    """How to tell a table's header from the titles and notes above it."""
+class Cells(NamedTuple):
+    """The cells of one column that are not empty. A trainer's log leaves most of them so."""
 
-    description: str
-    matches: Callable[[set[str]], bool]  # given the `names.key` of each cell
-    least_columns: int = 2
-    otherwise: "Header | None" = None  # for a table in which no row matches
+    lines: Array  # ascending
+    values: Array  # numbers if the source stores them as such, and otherwise text
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind == "O"
+
+    @classmethod
+    def merged(cls, parts: list["Cells"]) -> "Cells":
+        """Join the cells of several columns. Where two have a line, the later one's counts."""
+        if len(parts) == 1:
+            return parts[0]
+        is_text = any(part.is_text for part in parts)
+        values = [np.array(part.texts(), object) if is_text else part.values for part in parts]
+        every = cls(np.concatenate([p.lines for p in parts[::-1]]), np.concatenate(values[::-1]))
+        return every.where(np.unique(every.lines, return_index=True)[1])
+
+    def texts(self) -> list[str]:
+        return [*self.values] if self.is_text else [*map(text_of, self.values.tolist())]
+
+    def where(self, chosen: Array) -> "Cells":
+        return Cells(self.lines[chosen], self.values[chosen])
 
 
 @dataclass
 class Records:
     source: str
-    rows: list[tuple[int, dict[str, str]]]  # the line, and its cells that are not empty
-    columns: list[str]
+    lines: Array  # of the rows that hold anything, ascending
+    cells: dict[str, Cells]  # by column
     unit: str = "line"
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     is_a_log: bool = False  # of training, with far more steps than checkpoints
+
+    @classmethod
+    def of_rows(
+        cls, source: str, rows: Iterable[Row], unit: str = "row", columns: Iterable[str] = ()
+    ) -> "Records":
+        """Collect rows of text. An empty cell adds only its column's name."""
+        lines = array("q")
+        found = defaultdict[str, tuple["array[int]", list[str]]](
+            lambda: (array("q"), []), {name: (array("q"), []) for name in columns}
+        )
+        for line, row in rows:
+            if any(row.values()):
+                lines.append(line)
+            for name, cell in row.items():
+                own_lines, values = found[name]
+                if cell:
+                    own_lines.append(line)
+                    values.append(cell)
+        cells = {n: Cells(np.array(own), np.array(v, object)) for n, (own, v) in found.items()}
+        return cls(source, np.array(lines), cells, unit)
+
+    @classmethod
+    def of_objects(
+        cls, source: str, objects: Iterable[tuple[int, dict[str, Any]]], unit: str = "row"
+    ) -> "Records":
+        """Collect rows of any values, which may be nested."""
+        return cls.of_rows(source, ((line, cells_of(row)) for line, row in objects), unit)
+
+    @classmethod
+    def of_columns(cls, source: str, columns: Mapping[Any, Any]) -> "Records":
+        """Collect a mapping of columns, or a DataFrame. Arrays of numbers are not copied."""
+        try:
+            given = {str(n): v if hasattr(v, "dtype") else list(v) for n, v in columns.items()}
+            lengths = {name: len(values) for name, values in given.items()}
+        except TypeError:
+            raise InputError(f"{source}: each column must be a list of values.") from None
+        if len({*lengths.values()}) > 1:
+            each = truncated_list((f"{name} has {n}" for name, n in lengths.items()), 10)
+            raise InputError(f"{source}: the columns differ in length ({each}).")
+        lines, cells = np.arange(1, max(lengths.values(), default=0) + 1), dict[str, Cells]()
+        is_filled = np.zeros(len(lines), bool)
+        for name, values in given.items():
+            cells |= _cells_of_column(name, values, lines)
+        for own in cells.values():
+            is_filled[own.lines - 1] = True
+        return cls(source, lines if is_filled.all() else lines[is_filled], cells, "row")
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.cells]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Return the cells by row, as text, which takes many times the memory of the columns."""
+        rows: dict[int, dict[str, str]] = {line: {} for line in self.lines.tolist()}
+        for name, cells in self.cells.items():
+            for line, cell in zip(cells.lines.tolist(), cells.texts(), strict=True):
+                rows[line][name] = cell
+        return [*rows.items()]
 
     def place(self, line: int) -> str:
         return f"{self.source}, {self.unit} {line}"
 
     def find(self, *keys: str) -> str | None:
-        """Return the column that goes by the first of these keys to be present."""
+        """Return the column that goes by the first of these keys to be present, or its plural."""
         by_key = {names.key(column): column for column in reversed(self.columns)}
+        by_key = {names.noun(column): column for column in reversed(self.columns)} | by_key
         return next((by_key[key] for key in keys if key in by_key), None)
 
+    def by_row(self, lines: Array, values: Array, empty: object) -> Array:
+        """Spread the values at some lines over all rows."""
+        if len(lines) == len(self.lines):
+            return values
+        spread = np.full(len(self.lines), empty, values.dtype)
+        spread[np.searchsorted(self.lines, lines)] = values
+        return spread
 
-def read_records(path: Path, header: Header) -> Records:
-    try:
-        check_limit("max_table_bytes", path.stat().st_size, path)
-        if path.suffix.lower() in SPREADSHEET_SUFFIXES:
-            return _from_spreadsheet(path, header)
-        if path.suffix.lower() in PARQUET_SUFFIXES:
-            return _from_parquet(path)
-        decoded = charset_normalizer.from_bytes(
-            path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]
+    def codes(self, *columns: str) -> Array:
+        """Give each row a number, from 0, that the rows with the same cells there share."""
+        codes = np.zeros(len(self.lines), int)
+        for cells in map(self.cells.__getitem__, columns):
+            if cells.is_text:
+                numbers = {value: n for n, value in enumerate(dict.fromkeys(cells.values))}
+                own = np.fromiter(map(numbers.get, cells.values), int)
+            else:
+                own = np.unique_inverse(cells.values).inverse_indices
+            both = codes * (len(codes) + 1) + self.by_row(cells.lines, own + 1, 0)
+            codes = np.unique_inverse(both).inverse_indices
+        return codes
+
+    def with_cells(self, cells: dict[str, Cells], lines: Array | None = None) -> "Records":
+        lines = self.lines if lines is None else lines
+        return replace(self, lines=lines, cells=cells, notices=[*self.notices])
+
+    def split_by(self, column: str) -> dict[str, "Records"]:
+        """Return the other columns for each value of this one, in the order of their first rows.
+
+        An empty cell has the value above it, since a merged cell fills only its first row.
+        """
+        own = self.cells[column]
+        if not len(own.lines):
+            return {"": self.with_cells({n: c for n, c in self.cells.items() if n != column})}
+        _, firsts, part_of, _ = np.unique_all(self.codes(column)[np.isin(self.lines, own.lines)])
+
+        def grouped(lines: Array) -> list[Array]:
+            parts = part_of[(np.searchsorted(own.lines, lines, "right") - 1).clip(min=0)]
+            ends = np.bincount(parts, minlength=len(firsts)).cumsum()
+            return np.split(np.argsort(parts, kind="stable"), ends[:-1])
+
+        parts = [self.with_cells({}, self.lines[rows]) for rows in grouped(self.lines)]
+        for name in (name for name in self.cells if name != column):
+            for part, rows in zip(parts, grouped(self.cells[name].lines), strict=True):
+                part.cells[name] = self.cells[name].where(rows)
+        return {text_of(own.values[firsts[n]]): parts[n] for n in np.argsort(firsts)}
+
+
+def _cells_of_column(name: str, values: Any, lines: Array) -> dict[str, Cells]:
+    """Convert one column, which makes several if its values are mappings."""
+    if hasattr(values, "notna"):  # a Series
+        is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf"
+        values = (
+            values.to_numpy() if is_plain else values.astype(object).where(values.notna(), None)
         )
-    except OSError as error:
-        raise from_os_error(error, path) from None
-    if not decoded:
-        raise InputError(
-            f"{path} is not text, nor in another format that is read. "
-            "A table may be CSV, xlsx, JSON or Parquet."
-        )
-    text = str(decoded[0]).lstrip("\ufeff")
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    lines = list(io.StringIO(text, newline=None))
-    if path.suffix.lower() == ".json" or any(line.lstrip().startswith("{") for line in lines):
-        return _from_json(str(path), text, lines)
-    return _from_delimited(str(path), lines, header)
-
-
-def records_from_columns(source: str, columns: Mapping[Any, Iterable[Any]]) -> Records:
-    try:
-        lists = {str(name): list(values) for name, values in columns.items()}
-    except TypeError:
-        raise InputError(f"{source}: each column must be a list of values.") from None
-    if len({len(values) for values in lists.values()}) > 1:
-        lengths = truncated_list(
-            (f"{name} has {len(values)}" for name, values in lists.items()), 10
-        )
-        raise InputError(f"{source}: the columns differ in length ({lengths}).")
-    rows = (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
-    return records_from_rows(source, rows)
-
-
-def records_from_rows(source: str, rows: Iterable[dict[str, Any]]) -> Records:
-    return _from_objects(source, enumerate(rows, start=1), unit="row")
-
-
-def _from_delimited(source: str, lines: list[str], header: Header) -> Records:
-    def rows(separator: str) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        return ((reader.line_num, row) for row in reader)
-
-    try:
-        found = {s: row for s in SEPARATORS if (row := _header_row(rows(s), header))}
-        if not found:
-            raise _no_header(source, header)
-        # A name may hold another separator, but then the rows below it do not.
-        below = {
-            s: [len(r) for _, r in islice(rows(s), found[s][0], found[s][0] + 9)] for s in found
-        }
-        separator = max(found, key=lambda s: (max(below[s], default=0) > 1, len(found[s][1])))
-        return _below_header(source, rows(separator), *found[separator], unit="line")
-    except csv.Error as error:
-        raise InputError(
-            f"{source} is not a CSV table ({error}); look for a stray quote."
-        ) from None
-
-
-def _from_spreadsheet(path: Path, header: Header) -> Records:
-    tables = {}
-    try:
-        with CalamineWorkbook.from_path(on_disk(path)) as book:
-            for name in book.sheet_names:
-                cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                rows = list(enumerate(([_text(cell) for cell in row] for row in cells), start=1))
-                if found := _header_row(rows, header):
-                    tables[name] = _below_header(str(path), rows, *found, unit="row")
-    except CalamineError as error:
-        raise InputError(
-            f"{path} is not a readable spreadsheet ({error}). Save it again."
-        ) from None
-    if not tables:
-        raise _no_header(str(path), header)
-    name, records = next(iter(tables.items()))
-    if len(tables) > 1:
-        records.warnings.append(
-            f"Sheets {truncated_list(tables)} each hold a table; only {name} was read."
-        )
-    return records
-
-
-@contextmanager
-def parquet_file(path: Path) -> Iterator[Any]:
-    """Open a Parquet file, to be read a page at a time."""
-    import pyarrow.parquet  # slow to import
-
-    try:
-        with pyarrow.parquet.ParquetFile(
-            on_disk(path), buffer_size=2**20, pre_buffer=False
-        ) as file:
-            yield file
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
-
-
-def _from_parquet(path: Path) -> Records:
-    with parquet_file(path) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        size = max(sum(group.total_byte_size for group in groups), file.metadata.num_rows)
-        check_limit("max_table_bytes", size, path)
-        frame = file.read().to_pandas()  # which knows where pandas keeps a named index
-    frame = frame.reset_index() if all(frame.index.names) else frame
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return _from_objects(str(path), enumerate(rows, start=1), unit="row")
-
-
-def _header_row(rows: NumberedRows, header: Header) -> tuple[int, list[str]] | None:
-    top = list(islice(rows, HEADER_SEARCH_ROWS))
-    for line, row in top:
-        filled = [cell for cell in row if cell.strip()]
-        # `Epoch,100` in a block of notes is no header.
-        named = [cell for cell in filled if any(map(str.isalpha, cell))]
-        if len(named) >= max(header.least_columns, min(2, len(filled))) and header.matches(
-            {names.key(cell) for cell in named}
-        ):
-            return line, [cell.strip() for cell in row]
-    return _header_row(top, header.otherwise) if header.otherwise else None
-
-
-def _no_header(source: str, header: Header) -> InputError:
-    return InputError(
-        f"{source} has no header with {header.description} in its first {HEADER_SEARCH_ROWS} "
-        "rows. Columns are separated by commas, semicolons or tabs."
-    )
-
-
-def _below_header(
-    source: str, rows: NumberedRows, header_line: int, header: list[str], unit: str
-) -> Records:
-    records = Records(source, [], [name for name in header if name], unit)
-    if repeated := [name for name, count in Counter(records.columns).items() if count > 1]:
-        raise InputError(
-            f"{source} has more than one column named {truncated_list(repeated)}. Rename them."
-        )
-    for line, row in rows:
-        cells = [cell.strip() for cell in row]
-        if line <= header_line or cells == header:  # files joined with `cat` repeat the header
-            continue
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{records.place(line)} has {len(cells)} cells under a header of {len(header)}. "
-                "Quote any value that holds the separator."
-            )
-        if filled := {n: cell for n, cell in zip(header, cells, strict=False) if n and cell}:
-            records.rows.append((line, filled))
-    return records
-
-
-def _from_json(source: str, text: str, lines: list[str]) -> Records:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        return _from_json_lines(source, lines, error)
-    if isinstance(document, dict):
-        values = list(document.values())
-        nested = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(nested) == 1:
-            document = nested[0]
-        elif values and all(isinstance(value, list) for value in values):
-            return records_from_columns(source, document)
-        elif values and all(isinstance(value, dict) for value in values):
-            document = _keyed_rows(document)
-        else:
-            document = [document]
-    if not isinstance(document, list) or not all(isinstance(row, dict) for row in document):
-        raise InputError(f"{source} must hold a list of rows or an object of columns.")
-    return _from_objects(source, enumerate(document, start=1), unit="row")
-
-
-def _keyed_rows(document: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    """Make rows of `{epoch: {metric: value}}`, or of pandas's `{column: {row: value}}`."""
-    if all(key.isdecimal() for key in document):
-        return [{"epoch": key, **row} for key, row in document.items()]
-    labels = dict.fromkeys(label for column in document.values() for label in column)
-    return [{name: column.get(label) for name, column in document.items()} for label in labels]
-
-
-def _from_json_lines(source: str, lines: list[str], whole_file_error: Exception) -> Records:
-    objects, broken, other = [], [], []
-    for number, line in enumerate(lines, start=1):
-        if line.lstrip().startswith("{"):
-            try:
-                objects.append((number, json.loads(line)))
-            except (ValueError, RecursionError):
-                broken.append(number)
-        elif line.strip():  # trainers print plain text between the records
-            other.append(number)
-    was_cut_short = broken[-1:] == [len(lines)]
-    if len(broken) - was_cut_short >= len(objects):
-        raise InputError(f"{source} is not valid JSON: {whole_file_error}.")
-    records = _from_objects(source, objects, unit="line")
-    if skipped := sorted(broken + other):
-        records.warnings.append(
-            f"{source}: skipped line {truncated_list(skipped)}: not a JSON object."
-        )
-    return records
-
-
-def _from_objects(source: str, objects: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Records:
-    rows = [(line, cells_of(row)) for line, row in objects]
-    columns = list(dict.fromkeys(name for _, row in rows for name in row))
-    filled = [(line, {name: cell for name, cell in row.items() if cell}) for line, row in rows]
-    return Records(source, [(line, row) for line, row in filled if row], columns, unit)
+    elif np.ma.isMaskedArray(values):
+        values = values.tolist()
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
+        cells, is_given = Cells(lines, values), ~np.isnan(values)
+        return {text_of(name): cells if is_given.all() else cells.where(is_given)}
+    return Records.of_objects("", ((n, {name: v}) for n, v in enumerate(values, 1))).cells
 
 
 def cells_of(row: dict[str, Any]) -> dict[str, str]:
@@ -278,10 +195,10 @@ def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name.strip()}/")
         else:
-            yield _text(prefix + name.strip()), _text(value)
+            yield text_of(prefix + name.strip()), text_of(value)
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     if getattr(value, "ndim", None) == 0:  # a numpy scalar or a tensor
         value = value.item()
     if isinstance(value, bytes):
@@ -289,4 +206,5 @@ def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # spreadsheets hold the label 1 as 1.0
     # JSON can spell half a surrogate pair, which no encoding takes.
-    return "" if value is None else str(value).strip().encode(errors="replace").decode()
+    text = "" if value is None else str(value).strip().encode(errors="replace").decode()
+    return sys.intern(text)  # a run's name may stand in millions of rows

@@ -6,17 +6,15 @@ import re
 
 from histopick.schemas.selections import Role
 from histopick.tables import names
-from histopick.tables.columns import assign_roles
 from histopick.tables.reading import INDEX_KEYS
-from histopick.tables.runs import REPLICATE_KEYS, RUN_KEYS
-from histopick.tables.shapes import SHAPE_KEYS
-from histopick.tables.table import MetricTable
+from histopick.tables.runs import REPLICATE_KEYS, RUN_KEYS, SHAPE_KEYS
+from histopick.tables.table import ScoreTable, assign_roles
 
 # A name that begins with our guard gets another, so that taking one off is never wrong.
 _GUARDED = re.compile(r"'*[=+\-@]")
 
 
-def to_csv(table: MetricTable) -> str:
+def to_csv(table: ScoreTable) -> str:
     roles, filled = table.roles(), [n for n, c in table.columns.items() if c.known.any()]
     stated: dict[str, Role] = {}
     # Stating one score's role can change that of another of the same benchmark.
@@ -46,6 +44,6 @@ def as_text(cell: str) -> str:
 
 def _looks_like_no_metric(name: str) -> bool:
     """Tell whether a name would be read as no metric, so that its role has to be stated."""
-    is_reserved = names.key(name) in (*INDEX_KEYS, *RUN_KEYS, *REPLICATE_KEYS, *SHAPE_KEYS)
+    is_reserved = names.noun(name) in (*INDEX_KEYS, *RUN_KEYS, *REPLICATE_KEYS, *SHAPE_KEYS)
     is_decorated = " - " in name or name.lower().endswith(("__min", "__max", "]"))
     return is_reserved or is_decorated or not any(map(str.isalpha, name))

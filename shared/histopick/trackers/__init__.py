@@ -7,7 +7,7 @@ from pathlib import Path
 
 from histopick.errors import InputError
 from histopick.tables.names import meaning
-from histopick.tables.records import Records, records_from_rows
+from histopick.tables.records import Records
 from histopick.trackers.base import EVENT_FILES, PREFIX, Row, Tracker
 
 _CLASSES = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "WeightsAndBiases"}
@@ -31,18 +31,18 @@ def address_of(source: object) -> str | None:
 
 
 def trackers_at(
-    addresses: list[str], home: Path, among_others: str | None = None
+    addresses: list[str], home: Path, run: str, *, among_others: bool = False
 ) -> dict[str, Tracker]:
-    """Open the trackers. `among_others` is a run's name, if several are logged there."""
+    """Open the trackers that a run is logged to, perhaps `among_others`."""
     if among_others and (single := [a for a in addresses if not a.startswith("tensorboard:")]):
         raise InputError(
             f"{single[0]} is one run, and these are several. Evaluate each with its own."
         )
-    places = [f"{address}/{among_others}" if among_others else address for address in addresses]
-    return {place: _tracker_at(place, home) for place in places}
+    places = [f"{address}/{run}" if among_others else address for address in addresses]
+    return {place: _tracker_at(place, home, run) for place in places}
 
 
-def _tracker_at(address: str, home: Path | None = None) -> Tracker:
+def _tracker_at(address: str, home: Path | None = None, run: str = "") -> Tracker:
     """Make a tracker, not yet connected.
 
     `home` is for one that cannot tell what it has been sent.
@@ -59,7 +59,7 @@ def _tracker_at(address: str, home: Path | None = None) -> Tracker:
         raise InputError(
             f"{address} needs {error.name}. Install histopick with its `{kind}` extra."
         ) from None
-    return tracker(place.strip(), home)
+    return tracker(place.strip(), home, run)
 
 
 def read_history(address: str) -> Records:
@@ -78,7 +78,7 @@ def read_history(address: str) -> Records:
         rows = [{name: value for name, value in row.items() if name != "epoch"} for row in rows]
     if not rows:
         raise InputError(f"{address} holds no scalars.")
-    return replace(records_from_rows(address, rows), is_a_log=True)
+    return replace(Records.of_objects(address, enumerate(rows, start=1)), is_a_log=True)
 
 
 def _plain(row: Row) -> Row:

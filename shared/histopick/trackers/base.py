@@ -14,8 +14,8 @@ Summary = Mapping[str, str | int]
 
 
 class Tracker(ABC):
-    def __init__(self, place: str, home: Path | None) -> None:
-        self.place, self.home = place, home
+    def __init__(self, place: str, home: Path | None, run: str = "") -> None:
+        self.place, self.home, self.run = place, home, run  # `run` is ours, whose scores it gets
 
     @abstractmethod
     def history(self) -> Iterable[Row]:

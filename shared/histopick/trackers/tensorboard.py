@@ -1,5 +1,6 @@
 """A folder of TensorBoard's event files."""
 
+import io
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,11 +16,11 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_ndarray
 
-from histopick._utils.files import atomic_write
 from histopick.trackers.base import EVENT_FILES, PREFIX, Points, Row, Summary, Tracker, rows_of
 
 Point = tuple[str, int, float]  # its tag, step and value
 
+OWN_FOLDER, OWN_FILE = "histopick-", "events.out.tfevents.0.histopick"
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "eval"}
 
 
@@ -36,8 +37,12 @@ class TensorBoard(Tracker):
         by_folder: dict[Path, list[Point]] = defaultdict(list)
         for file in sorted(files, key=lambda file: file.name):  # which begins with its time
             _add_scalars(file, by_folder[file.parent])
-        folders = {folder for folder, own in by_folder.items() if own}
+        ours = [folder for folder in by_folder if folder != top and (folder / OWN_FILE).exists()]
         points: dict[Path, list[Point]] = defaultdict(list)
+        for folder in ours:  # a lone one belongs with the trainer's events beside it
+            is_alone = sum(other.parent == folder.parent for other in ours) == 1
+            (by_folder[folder.parent] if is_alone else points[folder]).extend(by_folder.pop(folder))
+        folders = {folder for folder, own in by_folder.items() if own}
         for folder in sorted(folders):
             run = min(folders & {folder, *folder.parents}, key=lambda each: len(each.parts))
             run = run.parent if run != top and run.name.lower() in SPLITS else run
@@ -48,31 +53,27 @@ class TensorBoard(Tracker):
             yield from (row | name for row in rows_of(own))
 
     def write(self, points: Points, summary: Summary) -> None:
-        """Write our file anew, since TensorBoard forgets what lies after a step that comes late."""
-        old = sorted(self.path.glob("events.out.tfevents.*.histopick"))
-        events = {
-            _key(event): event
-            for file in old
-            for event in LegacyEventFileLoader(str(file)).Load()
-            if event.summary.value
-        }
-        wanted = [
-            Event(step=step, summary=Values(value=[Values.Value(tag=name, simple_value=value)]))
-            for (name, step), value in points.items()
+        """Append to one file, in a folder of this run's own.
+
+        A live TensorBoard follows one file in each folder, and stalls if that file is replaced. So
+        a score that comes late or goes is written as a restart, from that step on.
+        """
+        file = self.path / f"{OWN_FOLDER}{self.run.replace('/', '-')}" / OWN_FILE
+        known = _events_in(file)
+        values = [
+            (s, Values(value=[Values.Value(tag=n, simple_value=v)])) for (n, s), v in points.items()
         ]
-        wanted += [
-            Event(summary=text_pb(PREFIX + name, str(text))) for name, text in summary.items()
-        ]
-        new = {_key(e): e for e in wanted if e.summary != events.get(_key(e), Event()).summary}
-        if not new:
-            return
-        for event in new.values():
-            event.wall_time = time.time()
-        start = Event(wall_time=time.time(), file_version="brain.Event:2")
-        name = f"events.out.tfevents.{time.time():.6f}.histopick"
-        _write(self.path / name, [start, *(e for _, e in sorted((events | new).items()))])
-        for file in old:
-            file.unlink(missing_ok=True)
+        values += [(0, text_pb(PREFIX + name, str(text))) for name, text in summary.items()]
+        wanted = {(step, own.value[0].tag): own for step, own in values}
+        texts = {key: own for key, own in known.items() if own.value[0].HasField("tensor")}
+        wanted, ends = texts | wanted, {tag: step for step, tag in sorted(known)}
+        changed = [key for key in known | wanted if known.get(key) != wanted.get(key)]
+        late = [step for step, tag in changed if step <= ends.get(tag, -1)]
+        events = [] if file.exists() else [Event(file_version="brain.Event:2"), _restart(0)]
+        events += [_restart(min(late))] if late else []
+        due = {*changed, *(key for key in wanted if late and key[0] >= min(late))} & wanted.keys()
+        if changed:
+            _append(file, events + [Event(step=key[0], summary=wanted[key]) for key in sorted(due)])
 
 
 def _add_scalars(file: Path, points: list[Point]) -> None:
@@ -85,12 +86,26 @@ def _add_scalars(file: Path, points: list[Point]) -> None:
                 points.append((value.tag, event.step, float(str(make_ndarray(value.tensor)))))
 
 
-def _key(event: Event) -> tuple[int, str]:
-    return event.step, event.summary.value[0].tag
+def _events_in(file: Path) -> dict[tuple[int, str], Values]:
+    """Return what our own file holds by step and tag, without what a restart has abandoned."""
+    found: dict[tuple[int, str], Values] = {}
+    for event in LegacyEventFileLoader(str(file)).Load() if file.exists() else ():
+        if event.session_log.status == SessionLog.START:
+            found = {key: own for key, own in found.items() if key[0] < event.step}
+        elif event.summary.value:
+            found[event.step, event.summary.value[0].tag] = event.summary
+    return found
 
 
-def _write(path: Path, events: Iterable[Event]) -> None:
-    with atomic_write(path) as file:
-        writer = RecordWriter(file)
-        for event in events:
-            writer.write(event.SerializeToString())
+def _restart(step: int) -> Event:
+    return Event(step=step, session_log=SessionLog(status=SessionLog.START))
+
+
+def _append(path: Path, events: Iterable[Event]) -> None:
+    writer = RecordWriter(content := io.BytesIO())
+    for event in events:
+        event.wall_time = time.time()
+        writer.write(event.SerializeToString())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(content.getvalue())

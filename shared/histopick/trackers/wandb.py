@@ -8,7 +8,7 @@ from pathlib import Path
 import wandb
 from pydantic import BaseModel
 
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick.errors import HistopickError, InputError
 from histopick.trackers.base import PREFIX, Points, Row, Summary, Tracker
 
@@ -26,8 +26,8 @@ class Sent(BaseModel):
 
 
 class WeightsAndBiases(Tracker):
-    def __init__(self, place: str, home: Path | None) -> None:
-        super().__init__(place, home)
+    def __init__(self, place: str, home: Path | None, run: str = "") -> None:
+        super().__init__(place, home, run)
         if len(parts := place.replace("/runs/", "/").split("/")) != 3 or not all(parts):
             raise InputError(f"wandb:{place} must be wandb:ENTITY/PROJECT/RUN_ID.")
         self.entity, self.project, self.id = parts

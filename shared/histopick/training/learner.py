@@ -2,29 +2,113 @@
 
 import copy
 import json
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from histopick._utils.files import write_chunks
-from histopick.encoders.as_scored import METADATA_KEY
-from histopick.encoders.checkpoint import Checkpoint
-from histopick.encoders.containers import Tensors, read_container, safetensors
-from histopick.encoders.placement import best_device
+from histopick.checkpoints.as_scored import METADATA_KEY
+from histopick.checkpoints.checkpoint import Checkpoint
+from histopick.checkpoints.containers import read_container, safetensors
+from histopick.encoders.architecture import Architecture, checked
+from histopick.encoders.base import Tensors
+from histopick.encoders.embedding import best_device
+from histopick.encoders.vit import ViT
+from histopick.encoders.weights import EncoderWeights, Head, read_head
 from histopick.errors import HistopickError, InputError
 from histopick.schemas.settings import DEFAULT_PRECISION, Pool
 from histopick.schemas.training import TrainSettings
-from histopick.training.model import DinoModel, dino_loss
-from histopick.training.schedules import scheduled
 
+REFERENCE_BATCH = 256
 STATE_FORMAT = 1
+
+
+class DinoModel(nn.Module):
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__()
+        architecture = (
+            checked(Architecture, settings.init.architecture)
+            if settings.init
+            else Architecture.preset(settings, settings.crops.global_size)
+        )
+        self.encoder = ViT(architecture)
+        widths = [architecture.width, settings.hidden, settings.hidden, settings.bottleneck]
+        first, second, third = (nn.Linear(a, b) for a, b in pairwise(widths))
+        for layer in (first, second, third):
+            nn.init.trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        self.head = Head(first, nn.GELU(), second, nn.GELU(), third)
+        # Weight normalisation: each prototype has a direction, and a length that is learnt too.
+        self.directions = nn.Linear(settings.bottleneck, settings.prototypes, bias=False).weight
+        self.lengths = nn.Parameter(torch.ones(settings.prototypes, 1))
+
+    def forward(self, crops: Sequence[Tensor]) -> Tensor:
+        """Map groups of (views, N, H, W, 3) uint8 crops to (all views, N, prototypes) logits."""
+        tokens = [self.encoder(self.encoder.normalise(group.flatten(0, 1))) for group in crops]
+        features = F.normalize(self.head(torch.cat(tokens)), dim=-1)
+        logits: Tensor = features @ (self.lengths * F.normalize(self.directions, dim=-1)).T
+        return logits.reshape(-1, crops[0].shape[1], logits.shape[-1])
+
+    def branch(self, name: str) -> EncoderWeights:
+        encoder, head = (
+            {key: tensor.cpu() for key, tensor in part.state_dict().items()}
+            for part in (self.encoder, self.head)
+        )
+        return EncoderWeights(name, self.encoder.architecture, encoder, read_head(head))
+
+
+def dino_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return the mean cross-entropy from each of the teacher's views to each other view of the
+    student's.
+
+    Both are (views, N, prototypes) logits, centred and sharpened, with the global views first.
+    """
+    targets, logs = teacher.softmax(dim=-1), student.log_softmax(dim=-1)
+    other_views = logs.sum(dim=0) - logs[: len(targets)]
+    return -(targets * other_views).sum(dim=-1).mean() / (len(logs) - 1)
+
+
+class Scheduled(NamedTuple):
+    learning_rate: float
+    weight_decay: float
+    teacher_momentum: float
+    teacher_temperature: float
+
+
+def scheduled(settings: TrainSettings, epoch: float) -> Scheduled:
+    """Return the scheduled values. `epoch` counts from 0, with the fraction that is done."""
+    s, peak = settings, settings.learning_rate * settings.batch / REFERENCE_BATCH
+    if epoch < s.warm_up_epochs:
+        rate = peak * epoch / s.warm_up_epochs
+    else:
+        rate = _cosine(
+            peak, s.final_learning_rate, epoch - s.warm_up_epochs, s.epochs - s.warm_up_epochs
+        )
+    warming = s.final_teacher_temperature - s.teacher_temperature
+    return Scheduled(
+        rate,
+        _cosine(s.weight_decay, s.final_weight_decay, epoch, s.weight_decay_epochs),
+        _cosine(s.teacher_momentum, 1, epoch, s.epochs),
+        s.teacher_temperature + warming * _share(epoch, s.temperature_epochs),
+    )
+
+
+def _cosine(start: float, end: float, epoch: float, epochs: int) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * _share(epoch, epochs))) / 2
+
+
+def _share(epoch: float, epochs: int) -> float:
+    return epoch / epochs if epoch < epochs else 1
 
 
 class Learner(nn.Module):

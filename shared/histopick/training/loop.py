@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from histopick._utils.devices import explaining_gpu_memory
 from histopick._utils.environment import cores
-from histopick.encoders.containers import Tensors
+from histopick.encoders.base import Tensors
 from histopick.errors import HistopickError, InputError, UnavailableError
 from histopick.schemas.datasets import Shard
 from histopick.schemas.readings import Reading

@@ -1,31 +1,37 @@
-"""Runs and reference models, side by side."""
+"""Set runs beside reference models, and beside the averages of their own checkpoints."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from histopick._utils.files import as_paths, digest_of
+from histopick.checkpoints.discovery import AVERAGE_PREFIX, PREFIXES, STORED, find_one_checkpoint
+from histopick.checkpoints.files import CheckpointFile
 from histopick.client import Client
-from histopick.client.aliases import resolver
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch, default_run_name
-from histopick.encoders.discovery import AVERAGE_PREFIX, PREFIXES, STORED, find_one_checkpoint
-from histopick.encoders.files import CheckpointFile
+from histopick.client.weights import resolver
 from histopick.errors import InputError, NotFoundError
-from histopick.schemas.comparisons import Comparison
-from histopick.schemas.selections import TableOptions
+from histopick.schemas.common import Notice
+from histopick.schemas.selections import Comparison, Selection, SelectionRequest, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.selection import comparing
-from histopick.tables.sources import named_sources
+from histopick.selection.comparing import windows
 from histopick.trackers import is_an_address
+from histopick.workflows.leaderboard import among_the_published
 from histopick.workflows.planning import Source
-from histopick.workflows.selection import connected, tables_in
+from histopick.workflows.selection import connected, named_sources, tables_in
 from histopick.workflows.submission import Submission, stopped_jobs, wait_and_select
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
-def compare(*sources: Source | Iterable[Source], client: Client | None = None) -> Comparison:
+def compare(
+    *sources: Source | Iterable[Source],
+    published: str | None = None,
+    output: Source | None = None,
+    client: Client | None = None,
+) -> Comparison:
     """Set runs and reference models side by side: in `runs` best first, and in `rows` every pick.
 
         >>> [row.pick for row in histopick.compare("luad").rows]
@@ -35,10 +41,18 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
         sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL`, `avg:` or a path.
             A reference is evaluated on the first run's benchmarks and held-out tasks.
             Or only metric tables and trackers.
+        published: `eva` also sets them among the models of its leaderboard.
+        output: A .pdf, .svg or .png file for a plot of that.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
     names = [name for each in sources for name in as_paths(each, "A run or a model")]
-    if names and all(is_an_address(n) or Path(n).suffix.lower() in TABLE_SUFFIXES for n in names):
+    if (published or "").lower() != "eva" and (published or output):
+        raise InputError("Give --published eva, the one leaderboard that is known. -o plots it.")
+    if (
+        not published
+        and names
+        and all(is_an_address(n) or Path(n).suffix.lower() in TABLE_SUFFIXES for n in names)
+    ):
         return comparing.compare(tables_in(named_sources(names), TableOptions(), {}))
     with connected(client) as client:
         runs = {source: _run_id(client, source) for source in names}
@@ -48,7 +62,18 @@ def compare(*sources: Source | Iterable[Source], client: Client | None = None) -
         ids = [
             run or reference_run(client, source, first, problems) for source, run in runs.items()
         ]
-        return client.api.comparison(ids).model_copy(update={"problems": problems})
+        comparison = client.api.comparison(ids).model_copy(update={"problems": problems})
+        if published:
+            shown = (
+                row for row in comparison.rows if row.pick in ("recommended", "final", "reference")
+            )
+            picks = ((row.run, row.pick, row.epoch) for row in shown)
+            comparison.published = board = among_the_published(client.api, picks)
+            if output:
+                from histopick.render.charts import curves, figures  # these bring the renderer
+
+                curves.Plot(figures.leaderboard(board)).save(output)
+        return comparison
 
 
 def _run_id(client: Client, source: str) -> int | None:
@@ -72,8 +97,6 @@ def reference_run(client: Client, source: str, like: int, problems: list[str]) -
     config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
     cleared = dict.fromkeys(["tiles", "model", "key"]) | {"mpp": [], "budget": 0, "detected": {}}
     suite = info.suite.model_copy(update={**cleared, "config": config})
-    if not info.mixed_precision:
-        suite = suite.with_defaults(nuclei={"mixed_precision": False})
     file = find_one_checkpoint(source, resolver(api), info.suite.reading_options())
     saved = _read_reference(api, file, suite, info.suite)
     if not info.own:
@@ -108,3 +131,28 @@ def _read_reference(api: Api, file: CheckpointFile, own: Suite, like: Suite) -> 
         if saved := next(CheckpointScan(api, [file], suite, problems=problems).epochs(), None):
             return saved
     raise InputError(problems[0])
+
+
+def add_averages(client: Client, selection: Selection, count: int) -> None:
+    api, best = client.api, selection.recommended
+    run = api.run(str(selection.run))
+    epochs = [checkpoint.epoch for checkpoint in api.checkpoints(run.id) if checkpoint.weights]
+    if not best or len(epochs) < 2:
+        selection.notices.append(
+            Notice("no_average", "No average was made: it takes two checkpoints, and their scores.")
+        )
+        return
+    if len(epochs) < count:
+        selection.notices.append(
+            Notice(
+                "smaller_average",
+                f"The average is of all {len(epochs)} checkpoints, and not of {count}.",
+            )
+        )
+    stretches = {(own[0], own[-1]): None for own in windows(epochs, best.epoch, count).values()}
+    for source in (f"{AVERAGE_PREFIX}{run.name}@{first}..{last}" for first, last in stretches):
+        try:
+            reference_run(client, source, run.id, selection.problems)
+        except InputError as error:
+            selection.problems.append(f"{source}: {error}")
+    selection.averages = api.select(SelectionRequest(run=run.id, store=False)).averages

@@ -8,13 +8,13 @@ from pydantic_core import to_jsonable_python
 
 from histopick._utils.files import digest_of_chunks
 from histopick._utils.text import counted, listed
-from histopick.client.aliases import resolver
+from histopick.checkpoints.checkpoint import Checkpoint
+from histopick.checkpoints.discovery import find_one_checkpoint
+from histopick.checkpoints.opening import open_branch, open_checkpoint
 from histopick.client.api import Api
+from histopick.client.weights import resolver
 from histopick.encoders.architecture import Architecture
-from histopick.encoders.checkpoint import Checkpoint
-from histopick.encoders.containers import Tensors
-from histopick.encoders.discovery import find_one_checkpoint
-from histopick.encoders.opening import open_branch, open_checkpoint
+from histopick.encoders.base import Tensors
 from histopick.encoders.weights import EncoderWeights
 from histopick.errors import InputError
 from histopick.schemas.readings import Reading, ReadOptions

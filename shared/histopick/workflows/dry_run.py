@@ -2,23 +2,25 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from histopick._utils.devices import has_gpu
+from histopick._utils.devices import local_pool
 from histopick._utils.environment import Environment
 from histopick.client.api import Api
 from histopick.evaluation import planning
+from histopick.evaluation.planning import missing_jobs, resolve_suite
 from histopick.evaluation.result_files import ResultFiles
+from histopick.schemas.common import Axis
 from histopick.schemas.datasets import Shard
-from histopick.schemas.selections import Axis
 from histopick.schemas.settings import Pool
-from histopick.schemas.suites import HELD_OUT
+from histopick.schemas.suites import Evaluation, Suite
+from histopick.selection.budget import LEAST_MEASURED, coarse_to_fine
 from histopick.workflows.planning import RunPlan
 
+USUALLY_MEASURED = 11  # checkpoints, under `--budget auto`
 WORKER_START_SECONDS, JOB_SECONDS = 8, 0.5  # importing torch; loading, fitting a head and saving
 
 
@@ -63,12 +65,8 @@ def estimate_cost(plans: Iterable[RunPlan], workers: int, results: Path | None) 
 def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     draft, scan, run = plan.draft, plan.scan, plan.existing
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
-    pool = settings.pool or (run and run.pool) or _default_pool(api)
-    mixed = run.mixed_precision if run else True
-    suite, precision = draft.suite.with_pinned_defaults(
-        pool, run.repeats if run else None, mixed_precision=mixed
-    )
-    evaluations = planning.plan(suite, manifests, precision)
+    pool, repeats = (run and run.pool) or _default_pool(api), run.repeats if run else None
+    suite, pool, precision, evaluations = resolve_suite(draft.suite, manifests, pool, repeats)
     scored = {
         (checkpoint.weights, result.protocol)
         for checkpoint in (api.checkpoints(run.id) if run else ())
@@ -76,7 +74,7 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     }
 
     started = time.monotonic()
-    epochs = list(scan.epochs(upload=False))
+    epochs = sorted(scan.epochs(upload=False), key=lambda saved: saved.epoch)
     seconds = time.monotonic() - started
     seconds += sum(map(draft.packer.seconds_to_pack, draft.samples.values()))
     if results:
@@ -89,16 +87,17 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
                 "A dry run can match them only if this home has packed their tiles."
             )
     jobs, work = [], []
-    for saved in epochs:
-        due = defaultdict(list)
-        for evaluation in evaluations:
-            # The last epochs stand in for those that will be picked, or that a budget will reach.
-            most = draft.suite.budget if evaluation.scoring.role != "rank" else 0
-            if saved not in epochs[-(4 if evaluation.name.startswith(HELD_OUT) else most) :]:
-                continue
-            if (saved.update.weights, evaluation.protocol.digest) not in scored:
-                due[evaluation.dataset].append(evaluation)
-        for together in due.values():
+    voters = [e.protocol_digest for e in evaluations if e.decides and e.votes]
+    measured = [all((s.update.weights, p) in scored for p in voters) for s in epochs]
+    # The search's own choices are not known beforehand, so its first spread stands in for them.
+    order = sorted(coarse_to_fine(len(epochs)), key=lambda place: not measured[place])
+    turns = {place: turn for turn, place in enumerate(order)}
+    is_settled = suite.budget == "auto" and sum(measured) >= LEAST_MEASURED and measured[-1]
+    for place, saved in enumerate([] if is_settled else epochs):
+        wanted = [
+            e for e in evaluations if turns[place] < _reach(e, evaluations, suite, len(epochs))
+        ]
+        for together in missing_jobs(saved.update.weights, wanted, scored):
             work.append(stages := planning.merged_work(e.work for e in together))
             jobs.append(
                 PlannedJob(
@@ -116,12 +115,12 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     if not jobs:
         return DryRun(jobs=[], disk_bytes=disk, seconds=0, problems=scan.problems)
 
-    from histopick.encoders.checkpoint import read_checkpoint
+    from histopick.checkpoints.checkpoint import read_checkpoint
     from histopick.encoders.weights import EncoderWeights
     from histopick.methods.costs import measure_costs  # these bring torch
 
     computing = JOB_SECONDS * len(jobs)
-    first = read_checkpoint(epochs[0].file.path, None, scan.options, version=scan.version)
+    first = read_checkpoint(epochs[0].file.path, None, scan.options)
     if isinstance(weights := first.branch(suite.branch), EncoderWeights):
         costs = measure_costs(weights, settings.encoder, precision, pool)
         computing, disk = computing + costs.seconds(work), disk + costs.disk_bytes(work)
@@ -137,10 +136,20 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     )
 
 
+def _reach(evaluation: Evaluation, every: list[Evaluation], suite: Suite, count: int) -> int:
+    """Count the checkpoints that get an evaluation."""
+    if evaluation.is_held_out:
+        return 4  # the picks, and the final one
+    if suite.budget == "auto":
+        checks = 5 * (evaluation in planning.for_the_collapse_check(every))
+        return USUALLY_MEASURED if planning.comes_free(evaluation, every) else checks
+    return count if evaluation.scoring.role == "rank" else suite.budget or count
+
+
 def _default_pool(api: Api) -> Pool:
     if api.http.embedded:
         return api.http.embedded.default_pool()
-    return Environment().default_pool or ("gpu" if has_gpu() else "cpu")
+    return Environment().default_pool or local_pool()
 
 
 def _bytes(shard: Shard) -> int:

@@ -1,26 +1,38 @@
 """Evaluate the checkpoints of a run or of a folder of runs, and wait for the selection."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 
 from histopick._utils.files import as_path, as_paths
 from histopick.client import Client
 from histopick.client.api import Api
 from histopick.client.tracking import mirrored
 from histopick.errors import InputError
-from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, SuiteOptions
-from histopick.render.views import Selection
-from histopick.schemas.selections import Axis, SelectionRequest
+from histopick.evaluation.methods import Config
+from histopick.render import Selection
+from histopick.schemas.common import Axis, Notice
+from histopick.schemas.selections import SelectionRequest
+from histopick.schemas.suites import Budget
 from histopick.trackers import trackers_at
-from histopick.workflows.averages import add_averages
+from histopick.workflows.comparison import add_averages
 from histopick.workflows.dry_run import DryRun, estimate_cost
 from histopick.workflows.execution import ExecutionOptions
-from histopick.workflows.planning import RunPlan, Source, plan_run
-from histopick.workflows.run_folders import group_into_runs
+from histopick.workflows.leaderboard import standing
+from histopick.workflows.planning import RunPlan, Source, group_into_runs, plan_run
 from histopick.workflows.selection import connected
 from histopick.workflows.sharding import score_share, shard_client
-from histopick.workflows.submission import submit, wait_and_select
+from histopick.workflows.submission import Submission, drop_hopeless, submit, wait_and_select
 from histopick.workflows.watching import require_one_run_of_folders, submit_as_written
+
+Finish = Callable[[Selection], list[str]]  # ends a run's logging, and returns its warnings
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the answer so far."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
 
 
 def evaluate(
@@ -30,6 +42,9 @@ def evaluate(
     benchmarks: Mapping[str, Data] | None = None,
     *,
     held_out: Mapping[str, Data] | None = None,
+    suite: Data | None = None,
+    only: str | Iterable[str] | None = None,
+    data: Data | None = None,
     init: Source | None = None,
     profile: str | None = None,
     branch: str | None = None,
@@ -38,8 +53,9 @@ def evaluate(
     axis: Axis | None = None,
     rank_metrics: Iterable[str] | None = None,
     mpp: float | Iterable[float] | None = None,
-    budget: int | None = None,
+    budget: Budget | None = None,
     config: Config | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     group_regex: str | None = None,
     no_groups: bool = False,
     skip_corrupt: bool = False,
@@ -67,7 +83,11 @@ def evaluate(
         run: The run's name. By default it is made from the first path. Of several, their prefix.
         tiles: Unlabelled tiles for the rank metrics.
         benchmarks: Labelled data, by `NAME` or `NAME:METHOD`.
-        held_out: The same for tasks with no vote.
+        held_out: The same for tasks with no vote. `NAME:from:BENCHMARK` tests that benchmark's
+            own heads on another cohort.
+        suite: `paper`, `eva` or a TOML file of benchmarks, which `benchmarks` add to.
+        only: Those of the suite's benchmarks to take.
+        data: The folder of the suite's public datasets. By default it is `HISTOPICK_DATA`.
         init: The checkpoint that training began from. It is a candidate too, at epoch or step 0.
         profile: `paper`, or `quick` for smaller samples.
         branch: `student` or `teacher`.
@@ -76,8 +96,10 @@ def evaluate(
         axis: `epoch` or `step`. By default it is the step where epochs collide.
         rank_metrics: By default RankMe, LiDAR and α-ReQ.
         mpp: The µm/px of the run's training tiles.
-        budget: Give the benchmarks to so many checkpoints; 0 for all.
+        budget: Give the benchmarks to so many checkpoints: 0 for all, or `auto` for as many as
+            settle the answer.
         config: Settings, as a mapping or a TOML file.
+        columns: The columns of a dataset's table by role, such as `{"label": "subtype"}`.
         group_regex: Finds the patient or slide in a tile's name, so that splits keep them whole.
         no_groups: Take the tiles as independent, whatever slides their names seem to give.
         skip_corrupt: Go on without unreadable images.
@@ -96,24 +118,37 @@ def evaluate(
     Returns:
         The selection. A file or job that failed stops only itself, and is in its `problems`.
     """
-    suite, execution = SuiteOptions.among(locals()), ExecutionOptions.among(locals())
+    options, execution = (
+        SuiteOptions.among(locals()).with_its_suite(),
+        ExecutionOptions.among(locals()),
+    )
     sources = as_paths(checkpoints, "A checkpoint")
     run = None if run is None else as_path(run, "The run")
-    if execution.shard and suite.budget:
+    if execution.shard and options.budget:
         raise InputError("A budget chooses as scores come in, so shards cannot share one.")
     connection = shard_client(client) if execution.shard else connected(client)
     with connection as client, execution.applied(client.api) as workers:
-        runs = group_into_runs(client.api, sources, run, suite.reading_options(None))
+        runs = group_into_runs(
+            client.api, sources, run, options.reading_options(None), execution.init
+        )
         if watch:
             require_one_run_of_folders(runs)
-        plans = (plan_run(client.api, name, own, suite, execution) for name, own in runs.items())
+        plans = (
+            plan_run(client.api, name, own, options, execution, runs) for name, own in runs.items()
+        )
         if dry_run:
             return estimate_cost(plans, workers, execution.results)
         if execution.shard:  # the command that gathers the shards averages and logs
             return score_share(client, plans, execution)
-        selection = _evaluate_runs(client, [*runs], plans, execution)
+        try:
+            selection = _evaluate_runs(client, [*runs], plans, execution)
+        except KeyboardInterrupt:
+            if so_far := _so_far(client.api, runs):
+                raise Interrupted(so_far) from None
+            raise
         if average and not (watch and selection.provisional):
             add_averages(client, selection, average)
+        selection.notices += standing(client.api, selection)
         return selection
 
 
@@ -123,24 +158,47 @@ def _evaluate_runs(
     """Submit each run and wait for it. Of several runs, one that fails stops only itself."""
     api, several = client.api, len(names) > 1
     # A mistyped tracker is refused before any data is listed.
-    trackers = {n: trackers_at(execution.log_to, api.home, n if several else None) for n in names}
+    trackers = {n: trackers_at(execution.log_to, api.home, n, among_others=several) for n in names}
     submit_run = submit_as_written if execution.watch else submit
-    selections, problems, unlogged = [], [], []
-    for plan in plans:
-        try:
-            with mirrored(api, plan.name, trackers[plan.name]) as finish_logging:
-                selections.append(wait_and_select(api, submit_run(client, plan, execution)))
-                unlogged += finish_logging(selections[-1])
-        except InputError as error:
-            if not several:
-                raise
-            problems.append(f"Run {plan.name}: {error}")
+    selections, problems, notices = [], [], list[Notice]()
+    scouted: list[tuple[Submission, Finish]] = []
+
+    def conclude(submission: Submission, finish_logging: Finish) -> None:
+        selections.append(wait_and_select(api, submission))
+        notices.extend(Notice("not_logged", text) for text in finish_logging(selections[-1]))
+
+    with ExitStack() as mirrors:
+        for plan in plans:
+            finish = mirrors.enter_context(mirrored(api, plan.name, trackers[plan.name]))
+            plan.scan.is_scouted = several and plan.draft.suite.budget == "auto"
+            try:
+                if plan.scan.is_scouted:
+                    scouted.append((submit(client, plan, execution), finish))
+                    api.reconcile(scouted[-1][0].run.id)
+                else:
+                    conclude(submit_run(client, plan, execution), finish)
+            except InputError as error:
+                if not several:
+                    raise
+                problems.append(f"Run {plan.name}: {error}")
+        notices += drop_hopeless(api, [submission for submission, _ in scouted])
+        for each in scouted:
+            conclude(*each)
     if not selections:
         raise InputError(problems[0])
     selection = selections[0] if len(selections) == 1 else _best_of(api, selections)
     selection.problems += problems
-    selection.warnings += unlogged
+    selection.notices += notices
     return selection
+
+
+def _so_far(api: Api, names: Iterable[str]) -> Selection | None:
+    """Select among the runs that have a recommendation yet, or else give the first as it is."""
+    runs = [run.id for run in map(api.own_run, names) if run]
+    requests = (SelectionRequest(run=run, allow_empty=True, store=False) for run in runs)
+    every = [Selection.of(api.select(request)) for request in requests]
+    ready = [selection for selection in every if selection.recommended]
+    return _best_of(api, ready) if len(ready) > 1 else next(iter(ready or every), None)
 
 
 def _best_of(api: Api, selections: list[Selection]) -> Selection:

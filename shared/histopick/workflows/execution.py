@@ -9,14 +9,12 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StrictBool, field_validator
 
 from histopick._utils.devices import usable_devices
-from histopick._utils.files import as_path, as_paths
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo, as_path, as_paths
 from histopick.client.api import Api
 from histopick.errors import InputError, from_os_error
 from histopick.evaluation.drafting import absolute
 from histopick.evaluation.result_files import ResultFiles
-from histopick.schemas.common import Request
-from histopick.schemas.selections import Axis
+from histopick.schemas.common import Axis, Request
 from histopick.schemas.settings import Pool
 
 LOCAL_ONLY = ("in_place", "devices", "results", "shard")

@@ -4,7 +4,7 @@ import hashlib
 import os
 import random
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,27 +16,27 @@ from torch import nn
 
 from histopick._utils.arrays import Array
 from histopick._utils.environment import Environment
-from histopick._utils.memo import Memo
+from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
+from histopick.checkpoints.discovery import find_one_checkpoint
+from histopick.checkpoints.files import is_features
+from histopick.checkpoints.opening import open_branch
+from histopick.datasets.columns import require_stated
 from histopick.datasets.packed import PackedDataset
 from histopick.datasets.packing import Packer
-from histopick.encoders.discovery import find_one_checkpoint
-from histopick.encoders.embedding import Embedder
+from histopick.encoders.base import Encoder
+from histopick.encoders.embedding import Embedder, best_device
 from histopick.encoders.features import Features, Source
-from histopick.encoders.files import is_features
-from histopick.encoders.opening import open_branch
-from histopick.encoders.placement import best_device
 from histopick.encoders.wrapped import (
-    AnyEncoder,
     WrappedEncoder,
     guessed_pixels,
     in_eval_mode,
     without_wrappers,
 )
 from histopick.errors import InputError, from_os_error
-from histopick.evaluation.config import Config
 from histopick.evaluation.drafting import Data, Folders, SuiteOptions, absolute
-from histopick.evaluation.planning import plan
+from histopick.evaluation.methods import Config
+from histopick.evaluation.planning import resolve_suite
 from histopick.evaluation.review import review
 from histopick.evaluation.task import Model, Task
 from histopick.schemas.settings import (
@@ -59,12 +59,16 @@ def measure(
     tiles: Data | None = None,
     benchmarks: Mapping[str, Data | Probe | tuple[Data, Probe]] | None = None,
     *,
+    suite: Data | None = None,
+    only: str | Iterable[str] | None = None,
+    data: Data | None = None,
     profile: str = "paper",
     branch: str = "student",
     architecture: str | None = None,
     key: str | None = None,
     rank_metrics: Iterable[str] | None = None,
     config: Config | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     group_regex: str | None = None,
     no_groups: bool = False,
     skip_corrupt: bool = False,
@@ -86,12 +90,16 @@ def measure(
         benchmarks: Labelled data by `NAME` or `NAME:METHOD`. A value may also be
             `(data, function)`, or a function alone, which gets `tiles`. It is called with the
             features and each tile's class number, and gives a score, or a mapping of scores.
+        suite: `paper`, `eva` or a TOML file of benchmarks, which `benchmarks` add to.
+        only: Those of the suite's benchmarks to take.
+        data: The folder of the suite's public datasets. By default it is `HISTOPICK_DATA`.
         profile: `paper`, or `quick` for smaller samples.
         branch: `student` or `teacher`, of a checkpoint that has both.
         architecture: For a file, what `evaluate` takes as `model`.
         key: Where the encoder lies in a file.
         rank_metrics: By default RankMe, LiDAR and α-ReQ.
         config: Settings, as a mapping or a TOML file.
+        columns: The columns of a dataset's table by role, such as `{"label": "subtype"}`.
         group_regex: Finds the patient or slide in a tile's name, so that splits keep them whole.
         no_groups: Take the tiles as independent, whatever slides their names seem to give.
         skip_corrupt: Go on without unreadable images.
@@ -100,39 +108,42 @@ def measure(
         Each score under its name in a run's table. Warnings go to the `histopick` logger.
     """
     benchmarks, probes = _without_probes(benchmarks, tiles)
-    options, folders = SuiteOptions.among(locals() | {"model": architecture}), Folders(Reporter())
+    options = SuiteOptions.among(locals() | {"model": architecture}).with_its_suite()
+    folders = Folders(Reporter())
     if not isinstance(model, nn.Module | str | os.PathLike):
         raise InputError(f"The model must be an nn.Module or a path, not {type(model).__name__}.")
-    if not (tiles or benchmarks):
+    if not (tiles or options.benchmarks):
         raise InputError("There is nothing to measure. Give tiles, benchmarks or both.")
 
     def name_of(data: Data, method: str | None, labelled: bool) -> str:
         if not (path := absolute(data)).exists():
             raise InputError(f"{data} does not exist. Only `evaluate` takes a dataset's name.")
-        if labelled and read_slide_set(path, method):
+        if labelled and read_slide_set(path, method, options.columns):
             raise InputError(f"{data} holds slides, which workers tile. Use `evaluate`.")
-        return folders.add(path, method, labelled)
+        return folders.add(path, method, labelled, options.columns or {})
 
     how = options.reading_options(None)
     file = None if isinstance(model, nn.Module) else find_one_checkpoint(model, options=how)
     if file and is_features(file.path.name):
         options = options.for_features(None, folders.reporter)
-    suite = options.merge_into(None, name_of)
+    planned = options.merge_into(None, name_of)
+    require_stated(options.columns or {}, (own.columns for own in folders.listings.values()))
     with ExitStack() as stack:
-        stack.enter_context(_isolated(suite.settings().seed))
-        pool = suite.settings().pool or Environment().default_pool or "gpu"
+        stack.enter_context(_isolated(planned.settings().seed))
+        pool = planned.settings().pool or Environment().default_pool or "gpu"
         if isinstance(model, nn.Module):
             stack.enter_context(in_eval_mode(model))
             source: Model = _Live(bare := without_wrappers(model))
-            if not (isinstance(bare, AnyEncoder) or suite.settings().encoder.mean):
+            if not (isinstance(bare, Encoder) or planned.settings().encoder.mean):
                 whose = "timm's for its name" if guessed_pixels(bare).mean else "ImageNet's"
                 folders.reporter.note(ASSUMED_PIXELS.format(whose))
             device = WrappedEncoder(model).like.device
         elif file:
-            overrides = suite.settings().encoder
-            source = open_branch(file, suite.branch, how, folders.reporter, overrides)
+            overrides = planned.settings().encoder
+            source = open_branch(file, planned.branch, how, folders.reporter, overrides)
             device = best_device(pool)
-        suite, precision = suite.with_pinned_defaults(pool if device.type == "cuda" else "cpu")
+        # The device is where the module lies, whatever pool a config names.
+        planned.config["pool"] = pool if device.type == "cuda" else "cpu"
         scratch = _Scratch(
             Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="histopick-")))
         )
@@ -141,13 +152,12 @@ def measure(
             name: PackedDataset(
                 sample.listing.source.name, packer.pack(sample), scratch.folder.joinpath
             )
-            for name, sample in folders.samples(suite, options).items()
+            for name, sample in folders.samples(planned, options).items()
         }
         return _scores(
             source,
             device,
-            suite,
-            precision,
+            planned,
             datasets,
             probes,
             scratch.folder / "cache",
@@ -159,7 +169,6 @@ def _scores(
     model: Model,
     device: torch.device,
     suite: Suite,
-    precision: Precision,
     datasets: Mapping[str, PackedDataset],
     probes: Mapping[str, Probe],
     cache: Path,
@@ -171,8 +180,9 @@ def _scores(
             (d.index.paths, Source.of(d.name, d.manifest)) for d in datasets.values()
         )
     scores: dict[str, float] = {}
-    warnings = review(suite, manifests, lambda name: datasets[name].index)
-    for each in plan(suite, manifests, precision):
+    resolved = resolve_suite(suite, manifests, "cpu")
+    warnings = review(resolved.suite, manifests, lambda name: datasets[name].index)
+    for each in resolved.evaluations:
         task = Task(
             "",
             model,
@@ -189,7 +199,7 @@ def _scores(
             outcome = task.evaluate(each.protocol)
             task.discard_scratch()
             warnings += outcome.warnings
-            names = each.scoring.metric_names(each.name, each.votes)
+            names = each.metric_names
             new = {name: outcome.scores.get(score, np.nan) for score, name in names.items()}
         if twice := scores.keys() & new.keys():
             raise InputError(f"Two benchmarks would both give {min(twice)}. Rename one.")

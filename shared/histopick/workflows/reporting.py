@@ -10,11 +10,12 @@ from urllib.parse import quote
 
 from histopick._utils.files import as_path, atomic_write
 from histopick.errors import InputError
+from histopick.render.charts.curves import runs_figure, series_of
 from histopick.render.charts.figures import selection_figures
-from histopick.render.charts.plot import runs_figure, series_of
 from histopick.render.charts.rendering import FILE_WIDTH, MEDIA_TYPES, PHONE_WIDTH, rendered
 from histopick.render.pages import data_url, render
-from histopick.schemas.selections import Axis, ColumnNames, Selection, TableOptions
+from histopick.schemas.common import Axis
+from histopick.schemas.selections import ColumnNames, Selection, TableOptions
 from histopick.workflows.selection import connected, is_a_table, run_named, select
 
 if TYPE_CHECKING:
@@ -133,5 +134,5 @@ def _pictures(client: "Client", run: "Run", selection: Selection) -> dict[str, s
                     f"/runs/{run.id}/checkpoints/{epoch}/artifacts/{quote(evaluation)}/{name}",
                 )
                 url = data_url(reply.content, reply.headers["content-type"])
-                pictures[f"{selection.axis.capitalize()} {epoch}, {evaluation}: {name}"] = url
+                pictures[f"{selection.at(epoch).title()}, {evaluation}: {name}"] = url
     return pictures

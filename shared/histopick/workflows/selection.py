@@ -1,7 +1,7 @@
 """A selection from tables, trackers or runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from csv import DictReader
 from dataclasses import replace
@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from histopick.errors import InputError, NotFoundError
-from histopick.render.views import Selection
-from histopick.schemas.selections import Axis, ColumnNames, SelectionRequest, TableOptions
+from histopick.render import Selection
+from histopick.schemas.common import Axis
+from histopick.schemas.selections import ColumnNames, SelectionRequest, TableOptions
 from histopick.selection.selecting import make_selection, required
 from histopick.selection.verdict import choose
 from histopick.tables.reading import read_table, read_tables
-from histopick.tables.records import records_from_rows
-from histopick.tables.sources import named_sources
-from histopick.tables.table import MetricTable
+from histopick.tables.records import Records
+from histopick.tables.table import ScoreTable
 from histopick.trackers import address_of, is_an_address, read_history
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ def select(
 
 
 def tables_in(
-    sources: dict[str, Any], options: TableOptions, known: dict[str, MetricTable]
-) -> dict[str, MetricTable]:
+    sources: dict[str, Any], options: TableOptions, known: dict[str, ScoreTable]
+) -> dict[str, ScoreTable]:
     """Read the table of every run in them, by name. Those that are `known` are not read again."""
     tables = {}
     for name, source in sources.items():
@@ -105,12 +105,12 @@ def _run_or_events(client: "Client", source: str) -> "Run | None":
         raise
 
 
-def _table_of(client: "Client", run: "Run", options: TableOptions) -> MetricTable:
+def _table_of(client: "Client", run: "Run", options: TableOptions) -> ScoreTable:
     """Fetch a run's table, to set beside a file's. Only what was reported can be like that."""
     text = client.api.http.send("GET", f"/runs/{run.id}/metrics.csv").text
-    table = read_table(records_from_rows(run.name, DictReader(StringIO(text))), options)
+    table = read_table(Records.of_rows(run.name, enumerate(DictReader(StringIO(text)))), options)
     for evaluation in client.api.run_info(run.id).evaluations:
-        for name in evaluation.scoring.metric_names(evaluation.name, evaluation.votes).values():
+        for name in evaluation.metric_names.values():
             if column := table.columns.get(name):
                 table.columns[name] = replace(column, protocol=evaluation.protocol.measurement())
     return table
@@ -150,3 +150,39 @@ def connected(client: "Client | None") -> Iterator["Client"]:
         yield client
     else:
         raise InputError(f"The client must be a histopick.Client, not {type(client).__name__}.")
+
+
+def named_sources(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and given and all(map(_is_a_source, given.values())):
+        return {str(name): source for name, source in given.items()}
+    if not isinstance(given, list | tuple):
+        return {"": given}
+    if not given or not all(isinstance(source, str | os.PathLike) for source in given):
+        raise InputError(
+            "A list must hold paths or runs' names. Give several tables as a mapping, by name."
+        )
+    texts = [*dict.fromkeys(map(os.fspath, given))]
+    paths = {text: Path(text).absolute() for text in texts if Path(text).exists()}
+    names = dict(zip(paths, _short_names([*paths.values()]), strict=True))
+    if len({*(every := [names.get(text, text) for text in texts])}) < len(texts):
+        every = texts
+    return dict(zip(every, texts, strict=True))
+
+
+def _is_a_source(value: object) -> bool:
+    """Tell a source from a column, which may map to single values, as in pandas's `to_dict`."""
+    if isinstance(value, Mapping):
+        return all(
+            hasattr(column, "__len__") and not isinstance(column, str) for column in value.values()
+        )
+    return isinstance(value, str | os.PathLike) or hasattr(value, "columns")
+
+
+def _short_names(paths: list[Path]) -> list[str]:
+    """Name the paths without the folders and the file name that all of them share."""
+    parts = [[*path.parent.parts, path.name if path.is_dir() else path.stem] for path in paths]
+    for end in (0, -1):
+        while parts and all(len(own) > 1 and own[end] == parts[0][end] for own in parts):
+            for own in parts:
+                own.pop(end)
+    return ["/".join(own) for own in parts]

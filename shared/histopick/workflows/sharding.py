@@ -8,10 +8,10 @@ from typing import get_args
 
 from histopick._utils.files import remove_abandoned
 from histopick._utils.text import counted
-from histopick.client import Client
-from histopick.client.client import PrivateClient
+from histopick.client import Client, PrivateClient
 from histopick.errors import NotFoundError
-from histopick.render.views import Selection
+from histopick.render import Selection
+from histopick.schemas.common import Notice
 from histopick.schemas.selections import PickName
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.planning import RunPlan
@@ -57,8 +57,7 @@ def score_share(client: Client, plans: Iterable[RunPlan], execution: ExecutionOp
         columns={},
         excluded=[],
         provisional=True,
-        notes=[note],
-        warnings=[],
+        notices=[Notice("shard", note, "note")],
         problems=problems,
         table={"epoch": []},
     )

@@ -1,24 +1,27 @@
 """Submit a run's checkpoints for scoring, and wait for its selection."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 
-from histopick._utils.text import truncated_list
+from histopick._utils.text import counted, truncated_list
+from histopick.checkpoints.files import CheckpointFile, is_features
 from histopick.client import Client, Run
 from histopick.client.api import Api
 from histopick.client.rescoring import why_scored_again
 from histopick.client.scan import SavedEpoch
-from histopick.encoders.files import CheckpointFile, is_features
-from histopick.errors import ConflictError, InputError
-from histopick.render.views import Selection
+from histopick.errors import ConflictError, DamagedError, InputError
+from histopick.evaluation.result_files import ResultFiles
+from histopick.render import Selection
+from histopick.schemas.common import Axis, Notice
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import Axis, SelectionRequest
+from histopick.schemas.selections import SelectionRequest
 from histopick.schemas.suites import Suite
+from histopick.selection.budget import search_in
 from histopick.workflows.execution import ExecutionOptions
-from histopick.workflows.gathering import Gathering
 from histopick.workflows.planning import RunPlan
 
 MAX_PROBLEMS = 3  # where every file fails, they mostly do so alike
@@ -38,6 +41,7 @@ class Submission:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     is_interrupted: bool = False  # the user wants the answer so far
+    is_dropped: bool = False  # another run of its sweep is surely better
 
 
 def submit(client: Client, plan: RunPlan, execution: ExecutionOptions) -> Submission:
@@ -86,9 +90,10 @@ def wait_and_select(api: Api, submission: Submission) -> Selection:
     if not submission.is_interrupted:
         again = {job.id for job in submission.retry}
         for job in stopped_jobs(api, run.id) if again else ():
-            if job.id in again:
+            if job.id in again and not _has_gone(api, run.id, job):
                 api.retry(job.id)
-        run.wait()
+        if not submission.is_dropped:  # or the search would go on
+            run.wait()
     selection = Selection.of(api.select(SelectionRequest(run=run.id, allow_empty=True)))
     if suite and not suite.asks_the_same_as(api.run_info(run.id).suite):
         raise ConflictError(
@@ -96,10 +101,41 @@ def wait_and_select(api: Api, submission: Submission) -> Selection:
             "not those that you asked for. Give each its own --run; no score is computed twice."
         )
     if not submission.is_interrupted:
-        problems += _failures(stopped_jobs(api, run.id), selection.axis)
+        stopped = stopped_jobs(api, run.id)
+        gone = {job.epoch or 0 for job in stopped if _has_gone(api, run.id, job)}
+        problems += _failures([job for job in stopped if job.epoch not in gone], selection.axis)
+        selection.stopped = [job for job in selection.stopped if job.epoch not in gone]
+        if epochs := truncated_list(sorted(gone)):
+            text = f"The file of {selection.axis} {epochs} went before it was fully scored."
+            selection.notices.append(Notice("file_gone", text))
     selection.problems = problems
-    selection.warnings += submission.warnings
+    selection.notices += (Notice("data_changed", warning) for warning in submission.warnings)
     return selection
+
+
+def drop_hopeless(api: Api, sweep: list[Submission]) -> Iterator[Notice]:
+    """Wait for each run's first spread, and give no more to those that cannot catch up."""
+    searches = []
+    for submission in sweep:
+        submission.run._wait(trained=False)
+        request = SelectionRequest(run=submission.run.id, allow_empty=True, store=False)
+        searches.append(search_in(api.select(request)))
+    for submission, search in zip(sweep, searches, strict=True):
+        submission.is_dropped = not all(map(search.could_beat, searches))
+    if dropped := truncated_list((each.run.name for each in sweep if each.is_dropped), 10):
+        text = (
+            f"{dropped}: too far behind to be measured further. To go on with one, evaluate its "
+            "folder, and give its name with --run."
+        )
+        yield Notice("dropped_runs", text)
+
+
+def _has_gone(api: Api, run: int, job: JobInfo) -> bool:
+    """Tell whether a job's file was to be scored in place, and its trainer has deleted it."""
+    if job.epoch is None:
+        return False
+    info = api.checkpoint(run, job.epoch)
+    return bool(info.in_place and info.location and info.location.condition() == "gone")
 
 
 def _failures(jobs: list[JobInfo], axis: Axis) -> list[str]:
@@ -118,10 +154,11 @@ def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Sui
     """Refuse a file of features that would serve two datasets; a job sees one, and cannot tell."""
     first = next((file.path for file in files if is_features(file.path.name)), None)
     if first and len(names := suite.dataset_names()) > 1:
-        from histopick.encoders import features  # brings torch
+        from histopick.checkpoints.checkpoint import read_features
+        from histopick.encoders import features  # these bring torch
 
         try:
-            features.read_features(first)[0].require_apart(
+            read_features(first)[0].require_apart(
                 (api.index(dataset).paths, features.Source.of(dataset.name, dataset.manifest))
                 for dataset in map(api.dataset, names)
             )
@@ -132,3 +169,44 @@ def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Sui
 def stopped_jobs(api: Api, run: int) -> list[JobInfo]:
     jobs = api.jobs(run, "failed") + api.jobs(run, "cancelled")
     return [job for job in jobs if job.kind != "train"]
+
+
+@dataclass(frozen=True)
+class Gathering:
+    api: Api
+    folder: Path
+    run: RunInfo
+
+    def before_each(self, epochs: Iterable[SavedEpoch]) -> Iterator[SavedEpoch]:
+        """Gather each epoch's results before it is recorded, so it queues only what it lacks."""
+        files, evaluations = ResultFiles(self.folder), self.run.evaluations
+        protocols = {each.protocol.digest for each in evaluations}
+        for_all = {e.protocol.digest for e in evaluations if not e.is_held_out}
+        wanted = found = unlike = 0
+        for saved in epochs:
+            there = files.protocols(weights := str(saved.update.weights))
+            taken = {digest for digest in there & protocols if self._take(files, weights, digest)}
+            wanted, found = wanted + len(for_all), found + len(taken & for_all)
+            unlike += len(there - protocols) if for_all - taken else 0
+            yield saved
+        if wanted:
+            self.api.reporter.status(f"{self.folder} has {found:,} of {counted(wanted, 'result')}.")
+        if unlike:
+            self.api.reporter.note(
+                f"{self.folder} also has {counted(unlike, 'result')} for these checkpoints under "
+                "other settings, which are not used. If the shards were meant for this command, "
+                "give every command the same data, options and kind of device, and use a new "
+                "run's name."
+            )
+
+    def _take(self, files: ResultFiles, weights: str, protocol: str) -> bool:
+        home = self.api.http.embedded
+        try:
+            if home and not home.has_result(weights, protocol):
+                if (result := files.read(weights, protocol)) is None:
+                    return False
+                home.add_result(result)
+        except DamagedError as error:
+            self.api.reporter.note(str(error))
+            return False
+        return True

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from histopick._utils.files import state_of
 from histopick._utils.text import counted
+from histopick.checkpoints.discovery import find_checkpoints
+from histopick.checkpoints.files import CheckpointFile, shards_of
 from histopick.client import Client
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch
-from histopick.encoders.discovery import find_checkpoints
-from histopick.encoders.files import CheckpointFile
-from histopick.encoders.parts import shards_of
+from histopick.client.weights import location_of
 from histopick.errors import InputError, UnavailableError
+from histopick.schemas.common import Axis
+from histopick.schemas.readings import Location
 from histopick.schemas.runs import CheckpointInfo, Rewind, RunInfo
-from histopick.schemas.selections import Axis
 from histopick.schemas.suites import Suite
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.planning import RunPlan
@@ -37,9 +38,10 @@ def require_one_run_of_folders(runs: dict[str, list[str]]) -> None:
 
 def submit_as_written(client: Client, plan: RunPlan, execution: ExecutionOptions) -> Submission:
     """Submit checkpoints as they appear, until Ctrl-C or until none has for `idle` seconds."""
-    if plan.draft.suite.budget:
+    if plan.draft.suite.budget not in (0, "auto"):
         raise InputError(
-            "A budget would be spent on the first epochs. With --watch, use --budget 0."
+            "A budget would be spent on the first epochs. With --watch, use --budget auto or "
+            "--budget 0."
         )
     api, scan = client.api, plan.scan
     suite, run = plan.draft.register(), client.run(plan.name)
@@ -53,6 +55,7 @@ def submit_as_written(client: Client, plan: RunPlan, execution: ExecutionOptions
         watcher.poll_until_idle(execution.idle)
     except KeyboardInterrupt:
         submission.is_interrupted = True
+    submission.suite = watcher.suite or submission.suite
     submission.problems = list(watcher.problems.values())
     return submission
 
@@ -66,6 +69,7 @@ class Watcher:
     in_place: bool = False
     start: CheckpointFile | None = None  # it waits for the first file, which tells the axis
     problems: dict[Path, str] = field(default_factory=dict)  # until the file changes
+    suite: Suite | None = None  # if it has had to change the run's
     _seen: dict[Path, State] = field(default_factory=dict)
     _read: dict[Path, State] = field(default_factory=dict)
     _recorded: set[Path] = field(default_factory=set)  # by this watcher, and so of this run
@@ -97,15 +101,27 @@ class Watcher:
                     files[file.path] = file
                     with suppress(InputError, OSError):  # some of its parts are still to come
                         self._seen[file.path] = _state_of(file.path)
+        for path in before.keys() - files.keys() - self._read.keys():
+            if not {state[0] for state in self._seen.values()} & {before[path][0]}:  # not renamed
+                self.api.reporter.note(f"{path} was deleted before it could be read.")
         self.problems = {path: text for path, text in self.problems.items() if path in files}
         changed = [path for path, state in self._seen.items() if state != self._read.get(path)]
         ready = [path for path in changed if self._seen[path] == before.get(path)]
+        recorded = self._files_of_the_run() if ready else {}
         for path in sorted(ready, key=self._seen.__getitem__):  # in the order of their writing
-            self._take(files[path])
+            if (place := location_of(self.api, files[path])) and place == recorded.get(place.path):
+                self._recorded.add(path)
+            else:
+                self._take(files[path])
             self._read[path] = self._seen[path]
         if ready:
             self.api.reconcile(self.run)
         return bool(changed)
+
+    def _files_of_the_run(self) -> dict[str, Location]:
+        """Return each file as it was when the run recorded it."""
+        places = (checkpoint.location for checkpoint in self.api.checkpoints(self.run))
+        return {place.path: place for place in places if place}
 
     def _take(self, file: CheckpointFile) -> None:
         run = self.api.run_info(self.run)
@@ -123,6 +139,9 @@ class Watcher:
             start=self.start,
         )
         scan.require_a_fitting_start()
+        if branch := scan.common_branch():
+            scan.suite = scan.suite.model_copy(update={"branch": branch})
+            self.suite = self.api.put_suite(self.run, scan.suite).suite
         scan.take_axis()
         known = {checkpoint.epoch: checkpoint for checkpoint in self.api.checkpoints(self.run)}
         scan.pruned = {checkpoint.weights for checkpoint in known.values() if checkpoint.pruned}
@@ -166,6 +185,6 @@ def _state_of(path: Path) -> State:
 def _status(run: RunInfo) -> str:
     facts = [counted(run.checkpoints, "checkpoint"), f"{counted(run.jobs_left, 'job')} left"]
     aliases = [("recommended", run.recommended), *sorted(run.picks.items())]
-    facts += [f"{name} is {run.axis} {epoch}" for name, epoch in aliases if epoch is not None]
+    facts += [f"{name} is {run.at(epoch)}" for name, epoch in aliases if epoch is not None]
     stop = f" You can stop training: {run.advice.reason}." if run.advice and run.advice.stop else ""
     return f"{', '.join(facts)}.{stop}"

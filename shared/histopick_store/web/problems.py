@@ -12,8 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from histopick.errors import HistopickError
-from histopick.schemas.common import DETAIL_HEADER
-from histopick.schemas.invalid import describe_invalid
+from histopick.schemas.common import DETAIL_HEADER, describe_invalid
 from histopick_store.logs import log
 
 
@@ -24,8 +23,10 @@ class Problem(BaseModel):
     detail: str
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, kind: str = "about:blank"
+) -> Response:
+    document = {"type": kind, "title": HTTPStatus(status).phrase, "status": status}
     # json.dumps escapes the lone surrogates that a bad request can bring into a message.
     body = json.dumps(document | {"detail": detail})
     headers = {
@@ -40,7 +41,7 @@ def install_problem_handlers(app: FastAPI) -> None:
     async def explained(_: Request, error: HistopickError) -> Response:
         if error.http_status >= 500:
             log.warning("%s (%r)", error, error.__cause__)
-        return problem(error.http_status, str(error))
+        return problem(error.http_status, str(error), kind=error.problem_type)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:

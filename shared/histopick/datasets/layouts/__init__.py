@@ -1,4 +1,4 @@
-"""The layouts of users' datasets. To add one, add a module with `read` and list it here."""
+"""The layouts of users' datasets. To add one, write a function that reads it, and list it here."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,25 +7,23 @@ from pathlib import Path
 from histopick._utils import archives
 from histopick._utils.files import entries, walk
 from histopick._utils.text import truncated_list
+from histopick.datasets import public
+from histopick.datasets.columns import has_outcomes, label_among
 from histopick.datasets.layouts import (
-    bach,
     class_folders,
     hdf5,
-    images_and_masks,
     manifest,
-    mhist,
-    monuseg,
-    pannuke,
+    nuclei,
     parquet,
     slide_tiles,
     webdataset,
 )
 from histopick.datasets.layouts.contents import HDF5_SUFFIXES, TABLE_SUFFIXES, Contents
 from histopick.datasets.listing import Item, Listing, images_below
-from histopick.datasets.slide_files import SLIDE_SUFFIXES
+from histopick.datasets.slide import SLIDE_SUFFIXES
 from histopick.datasets.split_names import split_in
 from histopick.errors import InputError
-from histopick.schemas.datasets import FOR_MEASUREMENTS
+from histopick.schemas.datasets import FOR_MEASUREMENTS, StatedColumns
 
 FEW_IMAGES = 5  # beside a container, they are its README's
 
@@ -36,32 +34,50 @@ CONTAINER_LAYOUTS: tuple[Callable[[Contents, bool], Listing | None], ...] = (
     webdataset.read,
 )
 FOLDER_LAYOUTS: tuple[Callable[[Path], Listing | None], ...] = (
-    manifest.read,
-    mhist.read,
-    pannuke.read,
-    monuseg.read,
-    images_and_masks.read,
-    bach.read,
+    *nuclei.READERS,
+    class_folders.read_bach,
     class_folders.read,
 )
 
 
-def read_dataset(path: Path, *, labelled: bool = True) -> Listing:
-    """Recognise the layout. Without `labelled`, a folder is just the images below it."""
+def read_dataset(
+    path: Path,
+    *,
+    labelled: bool = True,
+    stated: StatedColumns | None = None,
+    needs_classes: bool | None = False,
+    for_eva: bool = False,
+) -> Listing:
+    """Recognise the layout. Without `labelled`, a folder is just the images below it.
+
+    Unless `needs_classes` is false, the one column that can be the label is taken for it. If
+    several can, that is refused, or only warned of if it is None. `for_eva` takes the images of
+    BACH and BreakHis as eva does.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of tiles or a manifest table.")
-    listing = _read(Contents.of(path), labelled)
-    if labelled and listing.kind == "tiles":
-        has_columns = "unused" in listing.columns.values()
+    contents = replace(Contents.of(path, stated), for_eva=for_eva)
+    listing = _read(contents, labelled)
+    if needs_classes is not False and listing.kind == "tiles" and listing.columns:
+        warnings: list[str] = []
+        if label := label_among(path, listing.items, warnings, is_needed=bool(needs_classes)):
+            contents = replace(contents, stated=contents.stated | {"label": [label]})
+        listing = _read(contents, labelled)  # its items can be read only once
+        listing.warnings.extend(warnings)
+        listing.notes.extend([f"{path.name}: only `{label}` can be its label."] if label else [])
+    if labelled and listing.kind == "tiles" and not has_outcomes(listing.columns):
+        has_columns = bool({*listing.columns.values()} - {"image", "split", "group", "site"})
         (listing.warnings if has_columns else listing.notes).append(
             f"{path.name} is taken as unlabelled. "
             + (
-                f"If a column holds its classes, name it `label`. {FOR_MEASUREMENTS}"
+                f"If a column holds its classes, give --column label=NAME. {FOR_MEASUREMENTS}"
                 if has_columns
                 else "Any labels that it has are not in a form that is read; see docs/datasets.md."
             )
         )
-    return replace(listing, source=path, is_labelled=labelled)
+    return replace(
+        listing, source=path, is_labelled=labelled, stated=contents.stated, for_eva=for_eva
+    )
 
 
 def _read(contents: Contents, labelled: bool) -> Listing:
@@ -70,16 +86,19 @@ def _read(contents: Contents, labelled: bool) -> Listing:
         listing = listing or read(contents, labelled)
     is_packed = contents.ending(*archives.SUFFIXES) and contents.images <= 1  # a cover picture
     if not listing and is_packed and not isinstance(path, archives.ArchivePath):
-        listing = _read(Contents.of(_unpacked(path)), labelled)
+        listing = _read(
+            replace(Contents.of(_unpacked(path), contents.stated), for_eva=contents.for_eva),
+            labelled,
+        )
         # Unlabelled tar files are read as shards, which needs no table of all their members.
         shards = (
             listing.kind == "tiles" and not listing.columns and webdataset.read(contents, False)
         )
         return replace(shards, warnings=listing.warnings) if shards else listing
     if not listing and path.is_file():
-        return manifest.read_table(path, source=path, labelled=labelled)
+        return manifest.read_table(path, path, contents.stated, labelled=labelled)
     if not listing:
-        listing = _read_folder(path, labelled)
+        listing = _read_folder(contents, labelled)
         if listing.kind == "tiles" and not (contents.images or isinstance(listing.items, list)):
             _explain_lack_of_images(contents)
         if unused := contents.ending(*archives.SUFFIXES, *HDF5_SUFFIXES):
@@ -87,7 +106,8 @@ def _read(contents: Contents, labelled: bool) -> Listing:
                 f"{path}: {truncated_list(unused)} lies among images, and is not read."
             )
     tables = [n for n in contents.ending(*TABLE_SUFFIXES) if not listing.columns]
-    if labelled and tables:
+    if labelled and tables and not listing.has_a_published_split:
+        class_folders.require_no_numbered_folders(listing, tables[0])
         (listing.warnings if listing.kind == "tiles" else listing.notes).append(
             f"{path}: {truncated_list(tables)} is not read. If it holds labels, splits or "
             "patients, save it as manifest.csv."
@@ -95,10 +115,17 @@ def _read(contents: Contents, labelled: bool) -> Listing:
     return listing
 
 
-def _read_folder(path: Path, labelled: bool) -> Listing:
-    for read in FOLDER_LAYOUTS if labelled else [lambda p: manifest.read(p, labelled=False)]:
-        if listing := read(path):
-            return listing
+def _read_folder(contents: Contents, labelled: bool) -> Listing:
+    path, stated = contents.source, contents.stated
+    listing = manifest.read(path, stated, labelled=labelled)
+    listing = listing or (manifest.read_mhist(path, stated) if labelled else None)
+    by_names = [public.GLEASON, *([public.BACH, public.BREAKHIS] if contents.for_eva else [])]
+    for dataset in by_names if labelled else ():
+        listing = listing or class_folders.read_named(path, dataset)
+    for read in FOLDER_LAYOUTS if labelled else ():
+        listing = listing or read(path)
+    if listing:
+        return listing
     pictures = (name for name in images_below(path, path) if not _is_mask(name))
     return Listing(path, path, "tiles", map(Item, pictures))
 

@@ -14,16 +14,16 @@ from histopick._utils.archives import on_disk
 from histopick._utils.arrays import Array
 from histopick._utils.environment import check_limit
 from histopick._utils.text import truncated_list
+from histopick.datasets import public
 from histopick.datasets.columns import Columns
-from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents
+from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents, Spooled
 from histopick.datasets.listing import Content, Item, Listing, Reader
 from histopick.datasets.split_names import SPLIT_SPELLINGS, split_files, split_in
-from histopick.datasets.spooling import Spooled
 from histopick.errors import InputError
 from histopick.schemas.datasets import DatasetKind, Split
-from histopick.tables.records import Header, cells_of, read_records
+from histopick.tables.formats import Header, read_records
+from histopick.tables.records import cells_of
 
-PCAM_MPP = 0.972
 ROWS_AT_ONCE = 4096
 
 _IMAGES_FILE = re.compile(r"(.*_)x(\.\w+)")
@@ -54,12 +54,12 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
         return None
     parts = split_files(root, [*arrays], notes) if labelled else dict.fromkeys(arrays)
     with _table(root, *arrays[next(iter(parts))], labelled) as (_, table):
-        columns = Columns.among(table, {})
+        columns = Columns.among(table, {}, contents.stated)
     # With an `x` beside it, `y` is a coordinate.
     if not columns["label"] and (by_case := {c.lower(): c for c in table}).keys() & {*"xy"} == {
         "y"
     }:
-        columns = Columns.among(table, {"label": by_case["y"]})
+        columns = Columns.among(table, {"label": by_case["y"]}, contents.stated)
     places = [
         (*arrays[part][:1], arrays[part][1].rpartition("/")[0], parts[part]) for part in parts
     ]
@@ -77,7 +77,7 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
             yield from _items(root, *arrays[part], split, columns, labelled)
 
     kind: DatasetKind = "classes" if columns["label"] else "tiles"
-    mpp = PCAM_MPP if all("camelyonpatch" in name for name in names) else None
+    mpp = public.PATCH_CAMELYON.mpp if all(map(public.PATCH_CAMELYON.has, names)) else None
     reader = partial(_reader, root)
     return Listing(
         contents.source, root, kind, items(), mpp, notes, columns=columns.roles, reader=reader
@@ -113,6 +113,7 @@ def _table(
     """Yield how many images there are, and the columns that have a value for each."""
     with ExitStack() as stack:
         datasets = _datasets(stack.enter_context(opened(root / name)))
+        _require_stored(root / name, datasets[key])
         count, group, table = len(datasets[key]), key.rpartition("/")[0], {}
         beside = {k: d for k, d in datasets.items() if k != key and k.rpartition("/")[0] == group}
         beside = {k: d for k, d in beside.items() if split_in(k) == split_in(key)}
@@ -131,6 +132,18 @@ def _table(
             if dataset.shape[:1] == (count,) and dataset.size == count:
                 table[column] = dataset
         yield count, table
+
+
+def _require_stored(file: Path, images: Any) -> None:
+    """Refuse an array that is declared larger than it was written. The rest would be blank."""
+    written = images.id.get_num_chunks() * images.chunks[0] if images.chunks else None
+    if written is None and not images.is_virtual:
+        written = len(images) if images.id.get_storage_size() or images.external else 0
+    if written is not None and written < len(images):
+        raise InputError(
+            f"{file} declares {len(images):,} images in {images.name}, and holds at most "
+            f"{written:,}. Its writing may have been cut short."
+        )
 
 
 def _require_rows(subject: object, sizes: Sequence[int], count: int) -> None:

@@ -1,30 +1,37 @@
 """A table with a row per tile: its path, its label and whatever else is known of it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from histopick._utils.files import is_file
+from histopick.datasets import public
 from histopick.datasets.columns import FIRST_ROW_COUNTS, PATH_KEYS, Columns, filled_cell
-from histopick.datasets.listing import Item, Listing, child, unwrapped
+from histopick.datasets.listing import Item, Listing, child, images_below, nearest_name, unwrapped
 from histopick.errors import InputError
-from histopick.schemas.datasets import DatasetKind
-from histopick.tables.records import Header, read_records
+from histopick.schemas.datasets import DatasetKind, StatedColumns
+from histopick.tables.formats import Header, read_records
+from histopick.tables.names import key
 
 _NAMES = ("manifest.csv", "manifest.tsv", "manifest.xlsx", "manifest.parquet")
-_HEADER = Header("a path column", lambda keys: not keys.isdisjoint(PATH_KEYS), least_columns=1)
 
 
-def read(source: Path, *, labelled: bool = True) -> Listing | None:
+def read(source: Path, stated: StatedColumns, *, labelled: bool = True) -> Listing | None:
     table = child(source, *_NAMES) or child(unwrapped(source), *_NAMES)
-    return read_table(table, source, labelled=labelled) if table else None
+    return read_table(table, source, stated, labelled=labelled) if table else None
 
 
-def read_table(table: Path, source: Path, *, labelled: bool = True) -> Listing:
-    records = read_records(table, _HEADER)
-    if (paths := records.find(*PATH_KEYS)) is None:
-        raise InputError(f"{table} has no path column.")
-    columns = Columns.among(records.columns if labelled else [], {"image": paths})
+def read_table(
+    table: Path, source: Path, stated: StatedColumns, *, labelled: bool = True
+) -> Listing:
+    keys = (*map(key, stated.get("path", ())), *PATH_KEYS)
+    wanted = "a path column (or name it with --column path=NAME)"
+    records = read_records(table, Header(wanted, lambda own: not own.isdisjoint(keys), 1))
+    notes = [notice.text for notice in records.notices]
+    if (paths := records.find(*keys)) is None:
+        raise InputError(f"{table} has no path column. Name it with --column path=NAME.")
+    columns = Columns.among(records.columns if labelled else [], {"image": paths}, stated)
     if not columns["split"]:  # a manifest's own split is never passed over
-        columns = columns.fitting([row for _, row in records.rows], records.warnings, table.name)
+        columns = columns.fitting([row for _, row in records.rows], notes, table.name)
     # Bare file names may refer to `images/` beside the table, as MHIST's do.
     images = child(table.parent, "images")
 
@@ -33,8 +40,9 @@ def read_table(table: Path, source: Path, *, labelled: bool = True) -> Listing:
         path = Path(filled_cell(row, paths, place := records.place(line)).replace("\\", "/"))
         if not is_file(table.parent / path):
             if images is None or not is_file(images / path):
+                near = nearest_name(path.as_posix(), images_below(table.parent, table.parent))
                 raise InputError(
-                    f"{place}: there is no file {path.as_posix()}. "
+                    f"{place}: there is no file {path.as_posix()}.{near} "
                     "Paths are absolute, or relative to the table's folder."
                 )
             path = images.name / path
@@ -57,7 +65,17 @@ def read_table(table: Path, source: Path, *, labelled: bool = True) -> Listing:
         kind,
         [*items.values()],
         None,
-        records.warnings,
+        notes,
         warnings,
         columns=roles,
     )
+
+
+def read_mhist(source: Path, stated: StatedColumns) -> Listing | None:
+    top = unwrapped(source)
+    table = child(top, "annotations.csv")
+    if table is None or child(top, "images") is None:
+        return None
+    listing = read_table(table, source, stated)
+    is_mhist = {str(item.label).upper() for item in listing.items} == {"HP", "SSA"}
+    return replace(listing, mpp=public.MHIST.mpp if is_mhist else None)

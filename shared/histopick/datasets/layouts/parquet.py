@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from histopick._utils.text import truncated_list
-from histopick.datasets.columns import Columns
-from histopick.datasets.layouts.contents import Contents
+from histopick.datasets.columns import Columns, stated_among
+from histopick.datasets.layouts.contents import Contents, Spooled
 from histopick.datasets.listing import Item, Listing
 from histopick.datasets.split_names import split_files
-from histopick.datasets.spooling import Spooled
 from histopick.errors import InputError
 from histopick.schemas.datasets import DatasetKind, Split
-from histopick.tables.records import PARQUET_SUFFIXES, cells_of, parquet_file
+from histopick.tables.formats import PARQUET_SUFFIXES, parquet_file
+from histopick.tables.records import cells_of
 
 IMAGES_AT_ONCE = 32
 
@@ -41,8 +41,14 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
             "give only one."
         )
     first = schemas[next(iter(files))]
-    image = str(_image_column(first))
-    columns = Columns.among(_plain_columns(first) if labelled else [], {"image": image})
+    image = next(
+        iter(stated_among(first.names, contents.stated, "path")), str(_image_column(first))
+    )
+    if not _image_column(first.empty_table().select([image]).schema):
+        raise InputError(f"{root}: its column `{image}` holds no images.")
+    columns = Columns.among(
+        _plain_columns(first) if labelled else [], {"image": image}, contents.stated | {"path": []}
+    )
 
     def items() -> Iterator[Item]:
         for name, split in files.items():
@@ -102,7 +108,7 @@ def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {c: dict(enumerate(f["names"])) for c, f in features.items() if "names" in f}
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return {}
 
 

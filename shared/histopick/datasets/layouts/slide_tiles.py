@@ -7,13 +7,10 @@ from pathlib import Path
 from histopick._utils.archives import ArchivePath
 from histopick._utils.arrays import Array
 from histopick._utils.text import truncated_list
-from histopick.datasets.coordinates import coordinate_files, read_coordinates
 from histopick.datasets.layouts import manifest
-from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents
+from histopick.datasets.layouts.contents import HDF5_SUFFIXES, Contents, Spooled
 from histopick.datasets.listing import Item, Listing
-from histopick.datasets.slide import open_slide
-from histopick.datasets.slide_files import find_slides
-from histopick.datasets.spooling import Spooled
+from histopick.datasets.slide import coordinate_files, find_slides, open_slide, read_coordinates
 from histopick.schemas.datasets import TILE_SIZE
 
 FEW_WITHOUT = 3  # TIFF slides that have no coordinates
@@ -26,7 +23,9 @@ def read(contents: Contents) -> Listing | None:
     slides = find_slides([root], may_be_none=True)
     paired = {s: [root / f for f in own] for s, own in coordinate_files(slides, files).items()}
     # A TIFF slide counts as an image, as does its picture in CLAM's masks/. Any more are tiles.
-    if contents.images > 2 * len(paired) + FEW_WITHOUT or manifest.read(root, labelled=False):
+    if contents.images > 2 * len(paired) + FEW_WITHOUT or manifest.read(
+        root, contents.stated, labelled=False
+    ):
         return None
     if not any(map(read_coordinates, paired.values())):
         return None

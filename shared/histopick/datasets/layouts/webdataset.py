@@ -43,7 +43,10 @@ def read(contents: Contents, labelled: bool) -> Listing | None:
     rows = [_row(tar, beside, names[0]) for beside in some]
     first = {field: None for row in rows for field in row}
     given: dict[ColumnRole, str] = {"label": LABEL_FILE} if LABEL_FILE in first else {}
-    columns, has_columns = Columns.among(first, given), bool(first.keys() - {LABEL_FILE})
+    columns, has_columns = (
+        Columns.among(first, given, contents.stated),
+        bool(first.keys() - {LABEL_FILE}),
+    )
     columns = columns.fitting(rows, notes, contents.source.name)
     shards = split_files(root, names, notes) if columns["label"] else dict.fromkeys(names)
     if labelled and not columns["label"] and (unread := {*samples[0][1]} - {".json"}):

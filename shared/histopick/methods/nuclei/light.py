@@ -15,13 +15,11 @@ from torch import Tensor, nn
 
 from histopick._utils.arrays import Array
 from histopick.datasets.splits import Partition
-from histopick.encoders.token_grids import padded, token_grid
+from histopick.encoders.embedding import padded, token_grid
 from histopick.evaluation.task import Task
 from histopick.methods.nuclei import instances
-from histopick.methods.nuclei.losses import depth_loss
-from histopick.methods.nuclei.samples import Samples
-from histopick.methods.nuclei.targets import depth_target
-from histopick.methods.nuclei.training import Training
+from histopick.methods.nuclei.samples import Samples, depth_target
+from histopick.methods.nuclei.training import Training, depth_loss
 from histopick.schemas.settings import LightDecoderSettings
 
 CROP_TOKENS = 12

@@ -1,28 +1,37 @@
 """The figures of a selection, and of a checkpoint."""
 
+import json
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from itertools import chain, product, zip_longest
 
 import numpy as np
 
 from histopick.render.charts import MOST_METRICS, curves
-from histopick.render.charts.rendering import Spec
-from histopick.render.charts.style import (
+from histopick.render.charts.rendering import (
     COLOURS,
     CONFIG,
     IN_LINES,
     INK,
+    Spec,
     broken,
     panels,
     picks_by_epoch,
     value_axis,
 )
-from histopick.schemas.selections import BENCHMARK_ROLES, Selection
-from histopick.selection.wording import pick_title
+from histopick.schemas.runs import MOST_POINTS, Chart
+from histopick.schemas.selections import BENCHMARK_ROLES, Leaderboard, Selection
+from histopick.selection.summary import pick_title
 from histopick.tables.names import rivals, words
 
-MOST_POINTS = 50  # in a cell of the grid; more would only hide one another
+MOST_DOTS = 50  # in a cell of the grid; more would only hide one another
+_MARKS: dict[str, Spec] = {
+    "bars": {"type": "bar"},
+    "dots": {"type": "circle", "size": 36, "opacity": 0.6},
+    "lines": {"type": "line", "point": True},
+    "steps": {"type": "line", "interpolate": "step-after"},
+}
 
 
 def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, Spec]:
@@ -89,7 +98,7 @@ def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec
             for row in zip(table["epoch"], table[rank], table[benchmark], strict=True)
             if None not in row
         ]
-        stride = max(1, math.ceil(len(rows) / MOST_POINTS))
+        stride = max(1, math.ceil(len(rows) / MOST_DOTS))
         points += [
             {
                 "pair": pair,
@@ -206,12 +215,11 @@ def _trade_off(selection: Selection, accuracy: list[str], robustness: list[str])
 
 def _held_out(selection: Selection, final: int) -> Spec:
     epochs = {name: choice.epoch for name, choice in selection.choices().items()}
-    table = selection.table
     values = [
         {
             "task": broken(task),
             "pick": f"{pick_title(name)} ({epoch})",
-            "value": table[task][table["epoch"].index(epoch)],
+            "value": selection.value(task, epoch),
         }
         for task in selection.held_out()
         for name, epoch in (*epochs.items(), ("final", final))
@@ -240,3 +248,89 @@ def _held_out(selection: Selection, final: int) -> Spec:
         },
         "resolve": {"scale": {"x": "independent"}},
     }
+
+
+def leaderboard(board: Leaderboard) -> Spec:
+    """Draw each model's mean as a large dot, among the small ones of its datasets."""
+    values = [
+        {"model": row.model, "own": not row.is_published, "score": name, "value": value}
+        for row in board.rows
+        for name, value in (*row.scores.items(), ("mean", row.mean))
+    ]
+    names, is_mean = [*board.rows[0].scores, "mean"], "datum.score == 'mean'"
+    own = json.dumps([row.model for row in board.rows if not row.is_published])
+    weight = {"expr": f"indexof({own}, datum.value) < 0 ? 'normal' : 'bold'"}
+    caption = {"orient": "bottom", "anchor": "start", "fontSize": 11, "fontWeight": "normal"}
+    return {
+        "config": CONFIG,
+        "title": caption | {"text": textwrap.wrap(f"From {board.source}.", 120), "offset": 10},
+        "data": {"values": values},
+        "width": 520,
+        "mark": {"type": "circle", "opacity": 0.9},
+        "encoding": {
+            "x": value_axis("Balanced accuracy"),
+            "y": {
+                "field": "model",
+                "sort": None,
+                "title": None,
+                "axis": {"grid": True, "labelLimit": 0, "labelFontWeight": weight},
+            },
+            "color": {
+                "field": "score",
+                "title": None,
+                "scale": {"domain": names, "range": [*COLOURS[: len(names) - 1], INK]},
+                "legend": {"columns": 4},
+            },
+            "size": {"condition": {"test": is_mean, "value": 110}, "value": 36},
+        },
+    }
+
+
+def drawn(chart: Chart) -> Spec:
+    is_dots = chart.kind == "dots"
+    x: Spec = {
+        "field": "x",
+        "title": chart.x or None,
+        "type": "quantitative",
+        "scale": {"zero": not is_dots},
+    }
+    y: Spec = {
+        "field": "y",
+        "title": chart.y or None,
+        "type": "quantitative",
+        "scale": {"zero": not is_dots},
+    }
+    encoding: Spec = {"x": x, "y": y}
+    if chart.kind == "bars":  # they lie, so that long names can be read
+        names = {"field": "x", "title": chart.x or None, "type": "nominal", "sort": None}
+        encoding = {
+            "x": y,
+            "y": names | {"axis": {"labelExpr": IN_LINES, "labelLimit": 0, "labelLineHeight": 12}},
+        }
+    if len({series for *_, series in chart.points}) > 1:
+        encoding["color"] = {
+            "field": "series",
+            "title": None,
+            "sort": None,
+            "legend": {"columns": 1, "labelExpr": IN_LINES},
+        }
+    points = [
+        (broken(x, 20) if isinstance(x, str) else x, y, broken(s)) for x, y, s in chart.points
+    ]
+    lines = 1 + max((str(x).count("\n") for x, *_ in points), default=0)
+    return {
+        "width": "container",
+        "height": {"step": 10 + 12 * lines} if chart.kind == "bars" else 240,
+        "data": {"values": [{"x": x, "y": y, "series": series} for x, y, series in points]},
+        "mark": _MARKS[chart.kind] | {"color": COLOURS[0], "tooltip": True},
+        "encoding": encoding,
+        "config": CONFIG,
+    }
+
+
+def of_sites(score: str, sites: Mapping[str, float | None]) -> Chart:
+    known = sorted((value, site) for site, value in sites.items() if value is not None)
+    unscored = [site for site, value in sites.items() if value is None]
+    caption = f"Untested, or with too little to score: {', '.join(unscored)}." if unscored else ""
+    points = [(site, value, "") for value, site in known[:MOST_POINTS]]
+    return Chart(kind="bars", title="By site", caption=caption, x="", y=score, points=points)

@@ -2,29 +2,16 @@
 
 import base64
 import shlex
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from histopick._utils.text import counted
+from histopick._utils.text import counted, duration, number, signed
 from histopick.render.charts import MOST_METRICS
 from histopick.schemas.miso import BEST_RULE_CAVEAT
-from histopick.schemas.selections import Selection
-from histopick.selection.wording import (
-    duration,
-    estimate,
-    grounds,
-    number,
-    on_averages,
-    on_stopped,
-    pick_title,
-    ranges,
-    signed,
-    standings,
-)
+from histopick.selection.summary import Summary, estimate, on_stopped, pick_title
 
 
 @cache
@@ -36,25 +23,8 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        f.__name__: f
-        for f in (
-            breakable,
-            counted,
-            duration,
-            grounds,
-            number,
-            pick_title,
-            ranges,
-            score_rows,
-            signed,
-            estimate,
-            export_command,
-            on_averages,
-            on_stopped,
-            standings,
-        )
-    }
+    formats = breakable, counted, duration, estimate, export_command, number, pick_title, signed
+    environment.filters |= {f.__name__: f for f in (*formats, on_stopped)} | {"summary": Summary}
     environment.globals["most_metrics"] = MOST_METRICS
     environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
     return environment
@@ -71,13 +41,6 @@ def breakable(name: str) -> Markup:
 
 def export_command(run: str, epoch: int) -> str:
     return shlex.join(["histopick", "export", run, "--epoch", str(epoch), "-o", "encoder"])
-
-
-def score_rows(selection: Selection) -> Iterator[tuple[object, list[str]]]:
-    """Yield each epoch, with its scores as text."""
-    columns = (selection.table[name] for name in selection.metrics())
-    for epoch, *values in zip(selection.table["epoch"], *columns, strict=True):
-        yield epoch, [number(value) for value in values]
 
 
 def data_url(content: bytes, media_type: str) -> str:

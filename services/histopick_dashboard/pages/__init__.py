@@ -1,1 +1,0 @@
-"""The handlers, a module for each part of the dashboard."""

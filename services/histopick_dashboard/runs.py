@@ -1,0 +1,158 @@
+"""Runs, their checkpoints, and comparisons."""
+
+import io
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated
+from urllib.parse import quote
+
+import numpy as np
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
+from fastapi.concurrency import run_in_threadpool
+
+from histopick.render.charts.curves import runs_figure
+from histopick.render.charts.figures import drawn, of_sites, selection_figures, spectrum
+from histopick.render.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
+from histopick.schemas.runs import Chart, CheckpointInfo, RunInfo, RunOrder, RunSummary
+from histopick.schemas.selections import Comparison, Selection
+from histopick.scores.outcome import BY_SITE, WORST_SITE
+from histopick_dashboard.visit import Visit
+
+router = APIRouter()
+
+
+@dataclass
+class _Choices:
+    """What a visitor has switched. Nothing of it is stored."""
+
+    shown: Annotated[list[str] | None, Query()] = None  # the benchmarks that had a switch
+    vote: Annotated[list[str] | None, Query()] = None  # and those of them that are on
+    smooth: bool = False
+    raw: bool = False
+
+    @property
+    def off(self) -> list[str]:
+        return [name for name in self.shown or () if name not in (self.vote or ())]
+
+    async def selection(self, visit: Visit, run: int) -> Selection:
+        body = {
+            "run": run,
+            "ignore": self.off,
+            "smooth": self.smooth,
+            "allow_empty": True,
+            "store": False,
+        }
+        return Selection.model_validate_json(
+            (await visit.send("POST", "/selections", json=body)).content
+        )
+
+
+Choices = Annotated[_Choices, Depends()]
+
+
+@router.get("/")
+async def runs(
+    visit: Visit,
+    search: str = "",
+    sort: RunOrder = "newest",
+    after: int = -1,
+    run: Annotated[list[int] | None, Query()] = None,
+) -> Response:
+    page = await visit.rows(RunSummary, "/runs", search=search.strip(), sort=sort, after=after)
+    return visit.page(
+        "runs.html", runs=page, search=search, sort=sort, after=after, ticked=run or []
+    )
+
+
+@router.get("/runs/{run_id}")
+async def run(visit: Visit, run_id: int, choices: Choices) -> Response:
+    info, selection = (
+        await visit.get(RunInfo, f"/runs/{run_id}"),
+        await choices.selection(visit, run_id),
+    )
+    roles = selection.columns.items()
+    return visit.page(
+        "run.html",
+        run=info,
+        selection=selection,
+        choices=choices,
+        benchmarks=[n for n, role in roles if role not in ("rank", "ignored") or n in choices.off],
+        figures=selection_figures(selection, raw=choices.raw) if info.checkpoints else {},
+    )
+
+
+@router.get("/runs/{run_id}/charts/{name}.{form}")
+async def chart(visit: Visit, run_id: int, name: str, form: Format, choices: Choices) -> Response:
+    selection = await choices.selection(visit, run_id)
+    spec = selection_figures(selection, raw=choices.raw).get(name)
+    return await _download(spec, f"{selection.run}-{name}", form)
+
+
+@router.get("/runs/{run_id}/checkpoints/{epoch}/spectrum.{form}")
+async def spectrum_file(visit: Visit, run_id: int, epoch: int, form: Format) -> Response:
+    spec = await _spectrum(visit, f"/runs/{run_id}/checkpoints/{epoch}")
+    return await _download(spec, f"epoch{epoch}-spectrum", form)
+
+
+@router.get("/runs/{run_id}/checkpoints/{epoch}")
+async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
+    info, route = await visit.get(RunInfo, f"/runs/{run_id}"), f"/runs/{run_id}/checkpoints/{epoch}"
+    found = await visit.get(CheckpointInfo, route)
+    may_see, charts = [], defaultdict(list)  # of those datasets that the visitor may see
+    for evaluation in info.evaluations:
+        if (result := found.results.get(name := evaluation.name)) is None:
+            continue
+        artifacts = f"{route}/artifacts/{quote(name)}"
+        with suppress(HTTPException):
+            if result.pictures():
+                await visit.send("GET", f"{artifacts}/{quote(result.pictures()[0])}")
+                may_see.append(name)
+            for file in result.charts():
+                charts[name].append(await visit.get(Chart, f"{artifacts}/{file}"))
+        if WORST_SITE in result.scores:
+            charts[name].append(of_sites(evaluation.scoring.score, result.details[BY_SITE]))
+    selection = await _Choices().selection(visit, run_id)
+    row, table = selection.table["epoch"].index(epoch), selection.table
+    computed = {n for e in info.evaluations for n in e.metric_names.values()}
+    silent = [
+        n for n, role in selection.metrics().items() if role == "ignored" and n not in computed
+    ]
+    place = found.location
+    return visit.page(
+        "checkpoint.html",
+        run=info,
+        checkpoint=found,
+        selection=selection,
+        computed=computed,
+        reported={name: table[name][row] for name in silent if table[name][row] is not None},
+        staleness=place and place.host is None and place.staleness(),
+        may_see=may_see,
+        charts={name: [(chart, drawn(chart)) for chart in own] for name, own in charts.items()},
+        spectrum=await _spectrum(visit, route),
+    )
+
+
+@router.get("/compare")
+async def compare(visit: Visit, run: Annotated[list[int] | None, Query()] = None) -> Response:
+    comparison = await visit.get(Comparison, "/comparison", run=run, curves=True) if run else None
+    ids = {(await visit.get(RunInfo, f"/runs/{n}")).full_name: n for n in dict.fromkeys(run or ())}
+    chart, notes = (
+        runs_figure(comparison.curves) if comparison and comparison.curves else (None, [])
+    )
+    return visit.page("compare.html", comparison=comparison, ids=ids, chart=chart, notes=notes)
+
+
+async def _spectrum(visit: Visit, checkpoint: str) -> Spec | None:
+    with suppress(HTTPException):
+        reply = await visit.send("GET", f"{checkpoint}/artifacts/alpha_req/samples.npz")
+        return spectrum(np.load(io.BytesIO(reply.content))["eigenvalues"].tolist())
+    return None
+
+
+async def _download(spec: Spec | None, name: str, form: Format) -> Response:
+    if spec is None:
+        raise HTTPException(404, "This run has no such chart.")
+    content = await run_in_threadpool(rendered, spec, form)
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.{form}"}
+    return Response(content, 200, headers, MEDIA_TYPES[form])

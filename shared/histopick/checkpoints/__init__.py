@@ -1,0 +1,1 @@
+"""Find checkpoint files, and read any trainer's into the weights of an encoder."""

@@ -1,0 +1,268 @@
+"""All that is said about a selection. The terminal, pages, notebooks and cards only format it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from histopick._utils.text import counted, number, ranges, signed, truncated_list
+from histopick.schemas.common import Axis
+from histopick.schemas.selections import Estimate, Recommendation, Selection, StoppedJob
+from histopick.selection.dual_metric import TIE
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Nomination(NamedTuple):
+    pick: str  # empty below the first row of a pick
+    epoch: int
+    score: str
+    outcome: str
+    nominators: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    selection: Selection
+
+    @property
+    def facts(self) -> list[str]:
+        own = self.selection
+        facts = [
+            counted(len(own.table["epoch"]), "checkpoint"),
+            own.profile and f"{own.profile} profile",
+            own.branch and f"scores of the {own.branch}",
+            "picked from smoothed curves" if own.smooth else None,
+        ]
+        return [*filter(None, facts)]
+
+    @property
+    def headline(self) -> str:
+        if not (best := self.selection.recommended):
+            return "No checkpoint has a benchmark score yet"
+        run, file = f" of {best.run}" if best.run else "", f" ({best.file})" if best.file else ""
+        return f"Use {self.selection.at(best.epoch)}{run}{file}"
+
+    @property
+    def grounds(self) -> list[str]:
+        """Say how much the recommendation gains, how surely, why, and what ties with it."""
+        own, best = self.selection, self.selection.recommended
+        if best and own.runs:
+            within, *rest = _within_a_run(own, own.runs[0])
+            grounds = [_among_runs(own, best), f"Within that run: {within}", *rest]
+        else:
+            grounds = [*_within_a_run(own, best), *_gains(own, best)] if best else []
+        return [*grounds, *_averages(own)]
+
+    @property
+    def so_far(self) -> str | None:
+        """Give the recommendation in one line, for while scores are still coming."""
+        own = self.selection
+        if not (best := own.recommended) or len(scored := _scored(own)) < 2:
+            return None
+        low, high = map(signed, best.interval)
+        gain = f"{signed(best.gain)} over the last, with a 90% interval of {low} to {high}"
+        return (
+            f"So far, from {len(scored)} of {len(own.table['epoch'])} checkpoints: "
+            f"{own.at(best.epoch)}, {'the last' if best.verdict == 'keep_final' else gain}."
+        )
+
+    @property
+    def work(self) -> str | None:
+        if (done := self.selection.work) is None:
+            return None
+        return (
+            f"Measured {done.measured:,} of {counted(done.checkpoints, 'checkpoint')}, with "
+            f"{done.share:.1%} of the forward passes of a full evaluation."
+        )
+
+    @property
+    def advice(self) -> str:
+        return (
+            "You can stop training" if self.selection.advice.stop else "No advice to stop training"
+        )
+
+    @property
+    def stopped(self) -> str | None:
+        own = self.selection
+        return on_stopped(own.stopped, own.axis) if own.stopped else None
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """Name the columns that have each role, and those in which lower is better."""
+        roles = self.selection.metrics()
+        groups = {
+            "No vote" if role == "ignored" else role.capitalize(): [
+                name for name in roles if roles[name] == role
+            ]
+            for role in ("rank", "classification", "segmentation", "other", "ignored")
+        }
+        directions = self.selection.directions
+        groups["Lower is better"] = [name for name in directions if directions[name] == "lower"]
+        return {title: ", ".join(names) for title, names in groups.items() if names}
+
+    @property
+    def left_out(self) -> list[str]:
+        """Say which checkpoints the paper's picks could not take, and why."""
+        own, by_cause = self.selection, defaultdict(list)
+        for exclusion in own.excluded:
+            by_cause[", ".join(exclusion.picks), exclusion.reason].append(exclusion.epoch)
+        return [
+            f"Left out of {picks}: {own.axis} {ranges(epochs, own.table['epoch'], 10)}: {reason}."
+            for (picks, reason), epochs in by_cause.items()
+        ]
+
+    def scores(self, names: Sequence[str]) -> Table:
+        """Return a row for each checkpoint."""
+        table = self.selection.table
+        rows = zip(map(str, table["epoch"]), *(map(number, table[n]) for n in names), strict=True)
+        return Table([self.selection.axis, *names], [*map(list, rows)])
+
+    @property
+    def choices(self) -> Table:
+        """Return a column for each choice and the final checkpoint, and a row for each metric."""
+        own = self.selection
+        chosen: dict[str, int] = {name: choice.epoch for name, choice in own.choices().items()}
+        chosen |= {"final": own.recommended.final_epoch} if own.recommended else {}
+        rows = [
+            [name, *(number(own.value(name, epoch)) for epoch in chosen.values())]
+            for name in own.voters() + own.held_out()
+        ]
+        return Table(["", *chosen], [[own.axis, *map(str, chosen.values())], *rows])
+
+    @property
+    def nominations(self) -> Iterator[Nomination]:
+        """Yield the candidates of each of the paper's picks, the winner first."""
+        for name, pick in self.selection.picks.items():
+            for place, candidate in enumerate(candidates := pick.candidates if pick else []):
+                ranks = defaultdict(list)
+                for benchmark, rank in candidate.pairs:
+                    ranks[benchmark].append(rank)
+                behind = candidates[0].score - candidate.score
+                outcome = "Tied, but later" if behind < TIE else f"{behind:.3f} behind"
+                yield Nomination(
+                    "" if place else name,
+                    candidate.epoch,
+                    f"{candidate.score:.3f}",
+                    outcome if place else "Won",
+                    "; ".join(f"{b} with {', '.join(own)}" for b, own in ranks.items()),
+                )
+
+    @property
+    def standings(self) -> Table:
+        """Return a row for each of several runs, with its recommendation's measured scores."""
+        runs, roles = self.selection.runs, self.selection.columns
+        names = [name for name in runs[0].table if roles.get(name) != "rank"][1:]
+        rows: list[list[str]] = []
+        for standing in runs:
+            row, (low, high) = (
+                standing.table["epoch"].index(standing.epoch),
+                standing.difference_interval,
+            )
+            behind = (
+                f"{signed(standing.difference)} [{signed(low)}, {signed(high)}]" if rows else "-"
+            )
+            scores = (number(standing.table[name][row]) for name in names)
+            rows.append([str(standing.run), str(standing.epoch), *scores, behind])
+        axes = " or ".join(sorted({standing.axis for standing in runs}))
+        return Table(["run", axes, *names, "from the best"], rows)
+
+
+def pick_title(name: str) -> str:
+    return name.replace("_", "-").capitalize()
+
+
+def estimate(of: Estimate | None, form: str = ".3f") -> str:
+    if of is None:
+        return "-"
+    return f"{of.value:{form}}" + (
+        "" if of.low is None else f" [{of.low:{form}}, {of.high:{form}}]"
+    )
+
+
+def on_stopped(stopped: Sequence[StoppedJob], axis: Axis) -> str:
+    by_state = {
+        words: sorted({job.epoch for job in stopped if job.state == state})
+        for state, words in (("failed", "failed"), ("cancelled", "was cancelled"))
+    }
+    parts = (
+        f"{words} at {axis} {truncated_list(own, 10)}" for words, own in by_state.items() if own
+    )
+    return f"Scoring {' and '.join(parts)}."
+
+
+def _among_runs(selection: Selection, recommended: Recommendation) -> str:
+    rival, (low, high) = selection.runs[1].run, recommended.interval
+    lead = (
+        f"{signed(recommended.gain)} in mean score, with a paired interval of {signed(low)} to "
+        f"{signed(high)}."
+    )
+    if recommended.verdict == "clear":
+        best = f"It is clearly the best of {len(selection.runs)} runs."
+        return f"{best} Over {rival}: {lead} {recommended.reason}"
+    tie = f"There is no clear winner: {recommended.reason}"
+    return f"{tie} The expected lead over {rival} is {lead}"
+
+
+def _within_a_run(selection: Selection, best: Recommendation) -> Iterator[str]:
+    epochs, (low, high) = selection.table["epoch"], best.interval
+    gain = (
+        f"over {selection.at(best.final_epoch)}: {signed(best.gain)} in mean score, "
+        f"with a 90% interval of {signed(low)} to {signed(high)}."
+    )
+    verdicts = {
+        "clear": f"A clear gain {gain}",
+        "likely": f"A likely gain, though not a proven one, {gain}",
+        "keep_final": f"It is the last {'' if best.epoch == epochs[-1] else 'scored '}checkpoint.",
+    }
+    if best.is_lost and not best.file:
+        yield "But its file has gone or changed, and histopick has no copy of it."
+    yield f"{verdicts[best.verdict]} {best.reason}"
+    if rivals := [epoch for epoch in best.tied if epoch != best.epoch]:
+        yield f"Tied with it: {selection.axis} {ranges(rivals, epochs, 8)}."
+    if selection.branch not in (None, "model", "features"):
+        yield f"The scores are of its {selection.branch}."
+    for name, sites in best.sites.items():
+        sign = -1 if selection.directions.get(name) == "lower" else 1
+        known = sorted((sign * s, site, s) for site, s in sites.items() if s is not None)
+        if each := [f"{number(score)} at {site}" for _, site, score in known]:
+            yield f"{name} by site, worst first: {truncated_list(each, 8)}."
+        if unscored := [site for site, score in sites.items() if score is None]:
+            yield (
+                f"{name} has no score at {truncated_list(unscored)}, with too few test items "
+                "there. More `repeats`, or `unseen_sites`, would test more."
+            )
+    yield from filter(None, [best.conflict, best.collapse, best.versus_paper])
+
+
+def _gains(selection: Selection, best: Recommendation) -> Iterator[str]:
+    if best.verdict == "keep_final":
+        return
+    yield f"Expected gains: {', '.join(f'{n} {signed(gain)}' for n, gain in best.trades.items())}."
+    changes = {n: selection.change(n, best.epoch, best.final_epoch) for n in selection.held_out()}
+    if known := [f"{n} {signed(change)}" for n, change in changes.items() if change is not None]:
+        yield f"Measured change on tasks that had no vote: {', '.join(known)}."
+
+
+def _averages(selection: Selection) -> Iterator[str]:
+    places = {"last": "the last", "around": "around the recommended one"}
+    for average in selection.averages:
+        which = ", ".join(
+            [f"{len(average.epochs)} checkpoints", *map(places.__getitem__, average.of)]
+        )
+        gain, low, high = average.gain.value, average.gain.low or 0, average.gain.high or 0
+        how = "better" if low > 0 else "worse" if high < 0 else "not clearly different"
+        yield (
+            f"The average {average.source} ({which}) is {how}: {signed(gain)} in mean score, "
+            f"with a paired 95% interval of {signed(low)} to {signed(high)}."
+        )
+
+
+def _scored(selection: Selection) -> list[int]:
+    """List the epochs that have every benchmark of the recommendation."""
+    names = selection.recommended.trades if selection.recommended else ()
+    rows = zip(*(selection.table[name] for name in ("epoch", *names)), strict=True)
+    return [row[0] for row in rows if None not in row]
