@@ -93,9 +93,9 @@ format: $(INSTALLED)
 BENCH = $(BIN)/python -m tools.bench $(if $(wildcard perf/$*.py),perf,validation).$*
 PERF := sweep in_place devices busy probes averaging importing reading packing eva maths overhead \
 	scale limits nuclei platform training held_out miso dashboard claims watching
-# These, and bench-real_probes, read real data from HISTOPICK_TEST_DATA.
+# These, and bench-real_probes and bench-ladder, read real data from HISTOPICK_TEST_DATA.
 SELECTION := real_curves short_runs simulated_runs computed_scores seeds budgets \
-	budget_on_a_real_run
+	budget_on_a_real_run explanations
 
 # One miss does not stop the others.
 bench:

@@ -3,29 +3,17 @@
 The features are DINOv2's, of the Kather tiles. Nothing was tuned on these seeds.
 """
 
-import subprocess
-import sys
-
 import numpy as np
 import torch
 
 from histopick.selection.selecting import make_selection
-from tools.folders import KATHER, kept_folder, real_data
 from tools.targets import report
-from validation.drifting_features import CHECKPOINTS, STRENGTHS, Population, strengths_of
+from validation.drifting_features import CHECKPOINTS, STRENGTHS, kather_population, strengths_of
 from validation.simulated_runs import FIRST_SEED, mean, report_coverage
 from validation.simulation import against_the_truth
 from validation.trials import in_parallel, print_means
 
 RUNS = {"rising": 30, "peaking": 80, "faint": 30, "collapsing": 60, "flat": 40}
-
-
-def population() -> Population:
-    if not (file := kept_folder() / "kather-dinov2.npz").exists():
-        embed = ["embed", "hf:facebook/dinov2-small", real_data() / KATHER, "-o", file]
-        subprocess.run([sys.executable, "-m", "histopick_cli", *embed], check=True)
-    stored = np.load(file)
-    return Population(stored["features"], np.char.partition(stored["paths"], "/")[:, 0])
 
 
 def true_score(strength: float) -> float:
@@ -40,7 +28,7 @@ def measure(case: tuple[str, int]) -> dict[str, float]:
 
 
 torch.set_num_threads(1)
-tiles = population()
+tiles = kather_population()
 truths = in_parallel(true_score, STRENGTHS)
 runs = {
     family: in_parallel(measure, [(family, FIRST_SEED + n) for n in range(count)])

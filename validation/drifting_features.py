@@ -5,6 +5,8 @@ and worse. The tiles stand for a whole population. The benchmark gets a sample o
 replacement, and a checkpoint's true score is that of many heads on a far larger sample.
 """
 
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +20,7 @@ from histopick.schemas.settings import DEFAULT_REPEATS, LinearSettings
 from histopick.scores.classification import weighted_f1
 from histopick.tables.companions import noise_columns
 from histopick.tables.table import ScoreTable, Stated, make_columns
+from tools.folders import KATHER, kept_folder, real_data
 
 CHECKPOINTS, SAMPLE, WIDTH = 12, 800, 24
 MEMORY = 0.8  # the correlation of a tile's noise from one checkpoint to the next
@@ -84,3 +87,11 @@ class Population:
             split = Partition(classes.tolist(), labels[tiles], *parts, [], head)
             repeats.append(predict(features, split, SETTINGS))
         return np.mean([weighted_f1(r.values)(np.ones(TRUTH_TILES)) for r in repeats])
+
+
+def kather_population() -> Population:
+    if not (file := kept_folder() / "kather-dinov2.npz").exists():
+        embed = ["embed", "hf:facebook/dinov2-small", real_data() / KATHER, "-o", file]
+        subprocess.run([sys.executable, "-m", "histopick_cli", *embed], check=True)
+    stored = np.load(file)
+    return Population(stored["features"], np.char.partition(stored["paths"], "/")[:, 0])

@@ -61,6 +61,7 @@ def _common_options(
 
 app.command()(evaluate.evaluate)
 app.command()(select.select)
+app.command()(select.explain)
 app.command()(select.compare)
 app.command()(select.plot)
 app.command()(checkpoint.embed)

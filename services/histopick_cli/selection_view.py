@@ -4,8 +4,17 @@ import shlex
 
 from histopick._utils.reporting import is_among
 from histopick._utils.text import number, truncated_list
+from histopick.schemas.explanations import Explanation
 from histopick.schemas.selections import Pick, Selection
-from histopick.selection.summary import Summary
+from histopick.selection.summary import (
+    OF_LOSSES,
+    OF_QUALITIES,
+    Summary,
+    lost_parts,
+    qualities,
+    remedies,
+    what_changed,
+)
 from histopick_cli.terminal import TerminalReporter, print_table, say
 
 MAX_ROWS = 60
@@ -24,6 +33,8 @@ def print_selection(selection: Selection) -> None:
     else:
         _print_run(selection, summary)
     if best := selection.recommended:
+        if summary.alarm:
+            say(f"\n{summary.alarm}", "bold yellow")
         say(f"\n{summary.headline}.", "bold green")
         for sentence in summary.grounds:
             say(sentence)
@@ -40,6 +51,21 @@ def print_selection(selection: Selection) -> None:
         )
     if summary.work:
         say(f"\n{summary.work}")
+
+
+def print_explanation(explanation: Explanation) -> None:
+    if explanation.alarm:
+        say(f"{explanation.alarm}\n", "bold yellow")
+    print_table(*qualities(explanation))
+    say(f"\n{OF_QUALITIES}")
+    for sentence in remedies(explanation):
+        say(f"\n{sentence}")
+    for sentence in what_changed(explanation):
+        say(f"\n{sentence}", "bold")
+    if explanation.losses.parts:
+        say()
+        print_table(*lost_parts(explanation))
+        say(f"\n{OF_LOSSES}")
 
 
 def _print_run(selection: Selection, summary: Summary) -> None:

@@ -39,6 +39,16 @@ async def dataset(visit: Visit, dataset_id: int) -> Response:
     return visit.page("dataset.html", dataset=info, samples=[*samples.values()], unshown=unshown)
 
 
+@router.get("/datasets/{dataset_id}/items/{item}.jpg")
+async def picture(visit: Visit, dataset_id: int, item: int) -> Response:
+    info = await visit.get(DatasetInfo, route := f"/datasets/{dataset_id}")
+    if not 0 <= item < len(places := _places(info.manifest)):
+        raise HTTPException(404, f"The dataset {info.name} has no item {item}.")
+    shard, row = places[item]
+    tile = await _tile(visit, f"{route}/blobs/{shard.digest}", shard, row)
+    return Response(tile, media_type="image/jpeg")
+
+
 def _places(manifest: Manifest) -> list[tuple[Shard, int]]:
     """Return the shard and the row of each item's first tile."""
     if manifest.kind == "slides":

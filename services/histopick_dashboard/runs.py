@@ -14,6 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from histopick.render.charts.curves import runs_figure
 from histopick.render.charts.figures import drawn, of_sites, selection_figures, spectrum
 from histopick.render.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
+from histopick.schemas.explanations import Losses
 from histopick.schemas.runs import Chart, CheckpointInfo, RunInfo, RunOrder, RunSummary
 from histopick.schemas.selections import Comparison, Selection
 from histopick.scores.outcome import BY_SITE, WORST_SITE
@@ -71,12 +72,16 @@ async def run(visit: Visit, run_id: int, choices: Choices) -> Response:
         await visit.get(RunInfo, f"/runs/{run_id}"),
         await choices.selection(visit, run_id),
     )
-    roles = selection.columns.items()
+    roles, losses = selection.columns.items(), Losses()
+    if selection.explanation and (query := selection.losses_query()):
+        losses = await visit.get(Losses, f"/runs/{run_id}/losses", **query)
+        selection.explanation.losses = losses
     return visit.page(
         "run.html",
         run=info,
         selection=selection,
         choices=choices,
+        tiles=losses.mistakes,
         benchmarks=[n for n, role in roles if role not in ("rank", "ignored") or n in choices.off],
         figures=selection_figures(selection, raw=choices.raw) if info.checkpoints else {},
     )

@@ -13,6 +13,7 @@ from torch import nn
 
 from histopick._utils.arrays import npy_bytes
 from histopick._utils.files import digest_of
+from histopick.checkpoints.derived import untrained
 from histopick.checkpoints.opening import open_in_place, open_stored
 from histopick.datasets.packed import PackedDataset
 from histopick.encoders.embedding import Embedder, worker_device
@@ -29,7 +30,7 @@ from histopick.schemas.suites import EvaluationSpec
 from histopick_store import job_queue, models
 from histopick_store.blobs import hold
 from histopick_store.models import BAG, EvaluateSpec, Job
-from histopick_store.results import add_result, has_result, put_artifacts
+from histopick_store.results import add_result, has_result, put_artifacts, with_weights
 from histopick_worker.attempt import Attempt
 
 
@@ -126,24 +127,38 @@ def model_of(
 ) -> tuple[Model, list[str], str]:
     """Load the model, and return it with the warnings of its reading and what to call it."""
     with attempt.transaction() as (db, job):
-        row = db.get_one(models.Checkpoint, job.checkpoint_id)
-        run = db.get_one(models.Run, row.run_id)
+        run = db.get_one(models.Run, job.run_id)
+        row = job.checkpoint or _pattern_of(db, run, weights)
     label = row.file or f"{run.at(row.epoch)}"
     if row.in_place and row.place:  # its row has the warnings
         checkpoint, warnings = (
-            open_in_place(row.place, weights, row.how_read, run.reader_version),
+            open_in_place(row.place, str(row.weights), row.how_read, run.reader_version),
             [],
         )
     else:
-        file = attempt.store.blobs.local_path(job.team_id, weights)
+        file = attempt.store.blobs.local_path(job.team_id, str(row.weights))
         options = ReadOptions(model=protocol.model, key=protocol.key, version=run.reader_version)
         checkpoint = open_stored(file, label, options)
         warnings = checkpoint.reading.warnings(protocol.encoder)
     branch = checkpoint.chosen(protocol.branch)
     if isinstance(branch.outline, Features):
         return branch.load(), warnings, label
+    if job.checkpoint_id is None:
+        branch, warnings, label = untrained(branch.outline), [], "Random weights"
     how = protocol.model_dump(mode="json", include={"branch", "model", "key"})
     return _Lazy(branch, [weights, run.reader_version, how], attempt.warm), warnings, label
+
+
+def _pattern_of(db: Session, run: models.Run, floor: str) -> models.Checkpoint:
+    """Find a checkpoint of the floor's architecture, and if possible one whose file is at hand."""
+    rows = db.scalars(with_weights(run).order_by(models.Checkpoint.epoch.desc()))
+    alike = [row for row in rows if row.how_read.floor(row.file) == floor]
+    if not alike:
+        raise HistopickError(
+            f"Run {run.name} has no checkpoint left to take its architecture from."
+        )
+    at_hand = (r for r in alike if not (r.in_place and r.place and r.place.staleness()))
+    return next(at_hand, alike[0])
 
 
 @dataclass

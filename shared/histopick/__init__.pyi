@@ -14,6 +14,7 @@ from .workflows.evaluation import evaluate as evaluate
 from .workflows.exporting import export as export
 from .workflows.measuring import measure as measure
 from .workflows.reporting import report as report
+from .workflows.selection import explain as explain
 from .workflows.selection import select as select
 
 __version__: str

@@ -85,8 +85,9 @@ def _drop_results_of_forgotten_weights(db: Session, team: int, cutoff: datetime)
         .join(Run)
         .where(Run.team_id == team, Checkpoint.weights.is_not(None))
     )
+    floors = select(Run.floor).where(Run.team_id == team, Run.floor.is_not(None))
     recent = select(Blob.digest).where(Blob.team_id == team, Blob.wanted_at >= cutoff)
-    forgotten = select(Result.weights).filter_by(team_id=team).except_(in_a_run, recent)
+    forgotten = select(Result.weights).filter_by(team_id=team).except_(in_a_run, floors, recent)
     db.execute(delete(Result).where(Result.team_id == team, Result.weights.in_(forgotten)))
 
 

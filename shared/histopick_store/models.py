@@ -143,6 +143,7 @@ class Run(Base):
     repeats: Mapped[int | None]  # where its config states none; kept when our default changes
     stated_axis: Mapped[Axis | None] = mapped_column(String(16))  # by its first table
     reader_version: Mapped[int] = mapped_column(default=READER_VERSION, server_default="1")
+    floor: Mapped[str | None]  # stands for its architecture's random weights, as a digest would
     warnings: Mapped[list[str]] = mapped_column(default=list)
     advice: Mapped[dict[str, Any] | None]  # as of when no score was last due
     expects_more: Mapped[bool] = mapped_column(default=False)  # epochs, from a sweep under way
@@ -161,6 +162,11 @@ class Run(Base):
         """Return the suite's budget, or 0 if there is none."""
         budget: Budget = (self.suite or {}).get("budget", 0)
         return budget
+
+    @property
+    def voters(self) -> list["Evaluation"]:
+        """Return the benchmarks that vote in the recommendation."""
+        return [each for each in self.evaluations if each.decides and each.votes]
 
     @property
     def is_trained(self) -> bool:
@@ -378,7 +384,10 @@ class Selection(Base):
 
 
 class EvaluateSpec(BaseModel):
-    """One checkpoint on one dataset, for every evaluation that it still lacks there."""
+    """One checkpoint on one dataset, for every evaluation that it still lacks there.
+
+    A job with no checkpoint scores its run's floor.
+    """
 
     weights: str
     dataset_id: int

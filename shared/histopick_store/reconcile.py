@@ -12,6 +12,7 @@ from histopick.evaluation.planning import missing_jobs, work_of
 from histopick.schemas.datasets import Manifest
 from histopick.schemas.jobs import ACTIVE_STATES, JobKind
 from histopick.schemas.selections import AliasName, Selection
+from histopick.schemas.suites import Suite
 from histopick.selection.budget import coarse_to_fine
 from histopick.selection.selecting import make_selection
 from histopick.tables.table import ScoreTable
@@ -41,8 +42,8 @@ def reconcile(
         selection = make_selection(table or run_table(db, run), assess=False)
         move_aliases(db, run, selection)
         run.advice = selection.advice.model_dump()
-    # During training, every saved epoch would be the final one for a while.
-    _queue_checks(db, run, is_settled and run.is_trained)
+        run.floor = _floor(db, run) if selection.recommended else None
+    _queue_checks(db, run, is_settled)
 
 
 def reconcile_after(db: Session, job: Job) -> None:
@@ -67,11 +68,20 @@ def _queue_votes(db: Session, run: Run, only: Checkpoint | None) -> None:
     looked_at = with_weights(run).filter_by(id=only.id) if only else with_weights(run)
     checkpoints, shares = db.scalars(looked_at.order_by(Checkpoint.epoch)).all(), Shares(run)
     in_order = (checkpoints[place] for place in coarse_to_fine(len(checkpoints)))
-    Queue(db, run, affects_pick=True, only=only).sync({c: shares.of(c) for c in in_order})
+    wanted = {checkpoint: shares.of(checkpoint) for checkpoint in in_order}
+    Queue(db, run, affects_pick=True, only=only).sync(wanted, wanted)
 
 
-def _queue_checks(db: Session, run: Run, may_add: bool) -> None:
-    """Queue what judges the choice: the held-out tasks, and a search's check for a collapse."""
+def _floor(db: Session, run: Run) -> str | None:
+    """Name the random weights of the last checkpoint's architecture, if that is known."""
+    if not (run.suite and Suite.model_validate(run.suite).settings().floor):
+        return None
+    last = db.scalar(with_weights(run).order_by(Checkpoint.epoch.desc()).limit(1))
+    return last.how_read.floor(last.file) if last else run.floor
+
+
+def _queue_checks(db: Session, run: Run, is_settled: bool) -> None:
+    """Queue what judges the choice: the floor, held-out tasks, and a search's collapse check."""
     held_out = [evaluation for evaluation in run.evaluations if evaluation.is_held_out]
     final = db.scalar(with_weights(run).with_only_columns(func.max(Checkpoint.epoch)))
     chosen = {final, *(alias.epoch for alias in current_aliases(db, run).values())} - {None}
@@ -79,9 +89,12 @@ def _queue_checks(db: Session, run: Run, may_add: bool) -> None:
     for epoch in epochs_to_check(db, run, chosen) if run.budget == "auto" and chosen else ():
         wanted[epoch] = wanted.get(epoch, []) + Shares(run).for_the_check
     judged = with_weights(run).where(Checkpoint.epoch.in_(wanted)).order_by(Checkpoint.epoch)
-    Queue(db, run, affects_pick=False).sync(
-        {checkpoint: wanted[checkpoint.epoch] for checkpoint in db.scalars(judged)}, may_add=may_add
-    )
+    # The floor is no row of the run, so this one is never added to the session.
+    floor = {Checkpoint(weights=run.floor): run.voters} if run.floor and final is not None else {}
+    every = floor | {checkpoint: wanted[checkpoint.epoch] for checkpoint in db.scalars(judged)}
+    # During training, every saved epoch would be the final one for a while.
+    due = every if run.is_trained else floor
+    Queue(db, run, affects_pick=False).sync(every, due if is_settled else ())
 
 
 @dataclass(frozen=True)
@@ -93,15 +106,18 @@ class Queue:
     affects_pick: bool
     only: Checkpoint | None = None
 
-    def sync(self, wanted: Mapping[Checkpoint, list[Evaluation]], *, may_add: bool = True) -> None:
-        """Withdraw the jobs that are not wanted, and add those that are lacking."""
-        by_id = {checkpoint.id: checkpoint for checkpoint in wanted}
+    def sync(
+        self, wanted: Mapping[Checkpoint, list[Evaluation]], due: Iterable[Checkpoint]
+    ) -> None:
+        """Withdraw the jobs that are not wanted, and add those that the due checkpoints lack."""
+        by_id: dict[int | None, Checkpoint] = {checkpoint.id: checkpoint for checkpoint in wanted}
         known, jobs = self._jobs(), defaultdict(list)
         # After the jobs: one that ends in between is then seen in at least one of the two.
         is_asked = any(wanted.values())
-        scored = results_of(self.db, self.run, Checkpoint.id.in_(by_id)) if is_asked else {}
+        which = Checkpoint.id.in_([*filter(None, by_id)])
+        scored = results_of(self.db, self.run, which, floor=True) if is_asked else {}
         for job in known:
-            checkpoint = by_id.get(job.checkpoint_id or 0)
+            checkpoint = by_id.get(job.checkpoint_id)
             # Its results may have come from elsewhere, and no worker here may be able to run it.
             is_spent = job.state not in ("running", "done") and all(
                 (job.spec["weights"], digest) in scored for digest in job.spec["protocols"].values()
@@ -112,15 +128,13 @@ class Queue:
                     wake_after_commit(self.db, job.pool)
             elif job.state != "done":
                 self.db.delete(job)
-        if not may_add:
-            return
 
-        for checkpoint, evaluations in wanted.items():
+        for checkpoint in due:
             # A failed or cancelled job covers its evaluations too: only the user retries it.
             covered = {
                 n for j in jobs[checkpoint] if j.kind == "evaluate" for n in j.spec["protocols"]
             }
-            uncovered = (each for each in evaluations if each.name not in covered)
+            uncovered = (each for each in wanted[checkpoint] if each.name not in covered)
             for together in missing_jobs(checkpoint.weights, uncovered, scored):
                 if together[0].dataset.manifest["kind"] == "slides":
                     self._add_slide_jobs(checkpoint, together, jobs[checkpoint])
@@ -175,7 +189,7 @@ class Queue:
             run_id=self.run.id,
             checkpoint_id=checkpoint.id,
             kind=kind,
-            title=f"{doing} {self.run.at(checkpoint.epoch)}",
+            title=f"{doing} {self.run.at(checkpoint.epoch) if checkpoint.id else 'random weights'}",
             affects_pick=self.affects_pick,
             delay=WAITING if decides else NO_SAY,
             pool=self.run.pool,

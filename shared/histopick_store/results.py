@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy import ColumnElement, Select, Text, literal, select
 from sqlalchemy.orm import Session, undefer
 
 from histopick._utils.arrays import Array
@@ -21,21 +21,35 @@ from histopick.schemas.selections import TableOptions
 from histopick.schemas.suites import EvaluationSpec, Suite
 from histopick.scores.outcome import BY_SITE, WORST_SITE
 from histopick.tables import companions, names
-from histopick.tables.table import ScoreTable, make_columns, with_options
+from histopick.tables.table import Floor, ScoreTable, make_columns, with_options
 from histopick_store.blobs import Blobs
 from histopick_store.database import insert
-from histopick_store.models import Checkpoint, EvaluateSpec, Job, Metric, Result, Run, Score
+from histopick_store.models import (
+    Checkpoint,
+    EvaluateSpec,
+    Evaluation,
+    Job,
+    Metric,
+    Result,
+    Run,
+    Score,
+)
+
+Results = dict[tuple[str, str], Result]
 
 
 def results_of(
-    db: Session, run: Run, *which: ColumnElement[bool], resampled: bool = False
-) -> dict[tuple[str, str], Result]:
-    """Return the results by weights and protocol, for the checkpoints that `which` selects."""
+    db: Session, run: Run, *which: ColumnElement[bool], resampled: bool = False, floor: bool = False
+) -> Results:
+    """Return the results by weights and protocol, for the checkpoints that `which` selects.
+
+    `floor` adds those of the run's random weights.
+    """
     weights = select(Checkpoint.weights).where(Checkpoint.run_id == run.id, *which)
     protocols = [evaluation.protocol_digest for evaluation in run.evaluations]
     query = select(Result).where(
         Result.team_id == run.team_id,
-        Result.weights.in_(weights),
+        Result.weights.in_(weights.union(select(literal(run.floor, Text))) if floor else weights),
         Result.protocol_digest.in_(protocols),
     )
     query = (
@@ -86,7 +100,8 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Sco
     }
     unasked |= {row.epoch: "(pruned)" for row in rows if row.pruned}
     unasked |= {row.epoch: "(no weights)" for row in rows if not row.weights}
-    results = _add_computed(db, run, table, values, unasked) if run.evaluations else {}
+    stored = results_of(db, run, resampled=True, floor=True) if run.evaluations else {}
+    results = _add_computed(db, run, stored, table, values, unasked) if run.evaluations else {}
     _add_reported(db, run, table, values, {row_id: place for place, row_id in enumerate(ids)})
 
     evaluations = {e.metric_names[e.scoring.score]: e for e in run.evaluations}
@@ -110,6 +125,7 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Sco
             is_label_free=evaluations[name].scoring.role == "rank",
             resampled=resampled,
             repeated=repeated,
+            floor=_floor_in(stored, run, evaluations[name]),
         )
     voting = (c for c in table.columns.values() if c.role != "ignored" and c.protocol)
     table.is_searched = run.budget == "auto" and not all(c.known.all() for c in voting)
@@ -117,16 +133,23 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Sco
     return table
 
 
+def _floor_in(results: Results, run: Run, evaluation: Evaluation) -> Floor | None:
+    result = results.get((run.floor or "", evaluation.protocol_digest))
+    if not result or (value := result.scores.get(evaluation.scoring.score)) is None:
+        return None
+    return Floor(value, np.array(result.resampled, float))
+
+
 def _add_computed(
     db: Session,
     run: Run,
+    results: Results,
     table: ScoreTable,
     values: dict[str, Array],
     unasked: dict[int, str],
 ) -> dict[str, list[Result | None]]:
     """Add the computed columns, and return their results. `unasked` says why some have none due."""
-    results, causes = results_of(db, run, resampled=True), _causes_of_gaps(db, run)
-    extras, behind = {}, {}
+    causes, extras, behind = _causes_of_gaps(db, run), {}, {}
     for evaluation in run.evaluations:
         scoring, protocol = evaluation.scoring, evaluation.protocol_digest
         found = [results.get((table.weights.get(e, ""), protocol)) for e in table.epochs]

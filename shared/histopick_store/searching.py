@@ -37,7 +37,7 @@ class Shares:
     @cached_property
     def screens(self) -> dict[Evaluation, Evaluation]:
         """Map the cheapest benchmarks to what a candidate gets first: they, or their samples."""
-        voters = [e for e in self.run.evaluations if e.decides and e.votes]
+        voters = self.run.voters
         samples = {e.sample_of: e for e in self.run.evaluations}
         cheapest = {voter: samples.get(voter.name, voter) for voter in voters}
         screens: dict[Evaluation, Evaluation] = {}
@@ -108,15 +108,15 @@ def work_done(db: Session, run: Run) -> WorkDone | None:
     if run.budget != "auto":
         return None
     weights = [*filter(None, db.scalars(select(Checkpoint.weights).filter_by(run_id=run.id)))]
-    every, results = [e for e in run.evaluations if not e.is_held_out], results_of(db, run)
+    every = [e for e in run.evaluations if not e.is_held_out]
     if not (whole := len(weights) * work_of(every)):
         return None
+    results, floor = results_of(db, run), work_of(run.voters) if run.floor else 0
     done = [[e for e in every if (digest, e.protocol_digest) in results] for digest in weights]
-    voters = {e for e in every if e.decides and e.votes}
     return WorkDone(
-        measured=sum(voters <= {*own} for own in done),
+        measured=sum({*run.voters} <= {*own} for own in done),
         checkpoints=len(weights),
-        share=sum(map(work_of, done)) / whole,
+        share=(sum(map(work_of, done)) + floor) / (whole + floor),
     )
 
 

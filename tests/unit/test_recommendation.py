@@ -204,3 +204,9 @@ def test_a_tiny_error_alone_still_chooses_and_its_vote_is_pointed_out():
     assert (selection.recommended.epoch, selection.recommended.verdict) == (8, "clear")
     assert selection.recommended.gain == pytest.approx(7.2e-5, rel=0.02)
     assert "expr_mse" in notices(selection)["guessed_error"]
+
+
+@pytest.mark.parametrize("count", [3, 4, 6, 12])
+def test_a_fall_from_a_perfect_score_is_not_kept(count):
+    table = {"epoch": range(count), "f1": [1.0] * (count - 1) + [0.8]}
+    assert histopick.select(table).recommended.epoch < count - 1

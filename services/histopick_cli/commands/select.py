@@ -1,8 +1,8 @@
-"""The commands that answer from the scores so far: `select`, `plot`, `compare` and `report`."""
+"""The commands that answer from the scores so far: `select`, `explain`, `plot` and their kin."""
 
 import csv
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -13,7 +13,7 @@ from histopick._utils.markup import latex_table, markdown, markdown_table
 from histopick.schemas.selections import ComparedRow, Comparison, TableOptions
 from histopick.selection.summary import estimate
 from histopick_cli import options
-from histopick_cli.selection_view import print_selection
+from histopick_cli.selection_view import print_explanation, print_selection
 from histopick_cli.terminal import (
     TerminalReporter,
     exit_with,
@@ -24,6 +24,7 @@ from histopick_cli.terminal import (
 )
 
 if TYPE_CHECKING:
+    from histopick.client import Client
     from histopick.render import Selection
 
 Sources = Annotated[
@@ -60,6 +61,24 @@ def select(
     print_result(as_json, _selection(source, TableOptions.among(locals()), smooth), print_selection)
 
 
+def explain(
+    source: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run, or a metric table.")],
+    classification: options.Classification = None,
+    segmentation: options.Segmentation = None,
+    other: options.Other = None,
+    rank: options.Rank = None,
+    ignore: options.Ignore = None,
+    lower: options.Lower = None,
+    axis: options.RowAxis = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say whether each benchmark can tell the checkpoints apart, and what changed."""
+    roles = dict(TableOptions.among(locals()))
+    with _client_for([source]) as client:
+        explanation = histopick.explain(source, **roles, client=client)
+    print_result(as_json, explanation, print_explanation)
+
+
 def plot(
     source: Sources,
     output: Annotated[
@@ -83,10 +102,14 @@ def plot(
 
 
 def _selection(sources: list[str], roles: TableOptions, smooth: bool) -> "Selection":
+    with _client_for(sources) as client:
+        return histopick.select(sources, smooth, **dict(roles), client=client)
+
+
+def _client_for(sources: list[str]) -> "AbstractContextManager[Client | None]":
     from histopick.workflows.selection import is_a_table
 
-    with nullcontext() if all(map(is_a_table, sources)) else options.connect() as client:
-        return histopick.select(sources, smooth, **dict(roles), client=client)
+    return nullcontext() if all(map(is_a_table, sources)) else options.connect()
 
 
 def compare(

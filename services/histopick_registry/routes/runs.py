@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, false, func, select
 
 from histopick.errors import ConflictError
 from histopick.schemas.common import Label, Name, Page
@@ -19,6 +19,7 @@ from histopick_store.database import insert
 from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.reconcile import aliases_of, reconcile
 from histopick_store.recording import renumber_by_step
+from histopick_store.results import results_of
 from histopick_store.selections import latest_advice
 from histopick_store.web import Authenticated, Paging, RowId, closed_router
 
@@ -169,6 +170,9 @@ def _info(scope: Scope, run: Run) -> RunInfo:
                 work=evaluation.work,
             )
             for evaluation in run.evaluations
+        ],
+        floor_protocols=[
+            protocol for _, protocol in results_of(scope.db, run, false(), floor=True)
         ],
         warnings=run.warnings,
     )

@@ -19,7 +19,7 @@ from histopick._utils.files import digest_of, state_of, write_chunks
 from histopick._utils.text import truncated_list
 from histopick.checkpoints import adapters, canonical
 from histopick.checkpoints.containers import DAMAGED, Container, read_container
-from histopick.checkpoints.files import HUB_WEIGHTS, download, is_features, shards_of
+from histopick.checkpoints.files import HUB_WEIGHTS, download, shards_of
 from histopick.checkpoints.foreign import ForeignFile
 from histopick.checkpoints.published import as_published
 from histopick.checkpoints.sidecars import SidecarConfig
@@ -27,7 +27,7 @@ from histopick.encoders.architecture import Architecture
 from histopick.encoders.features import Features, FeatureSpec
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError, from_os_error
-from histopick.schemas.readings import NO_OPTIONS, READER_VERSION, Reading, ReadOptions
+from histopick.schemas.readings import NO_OPTIONS, READER_VERSION, Reading, ReadOptions, is_features
 
 _STEPS = ("global_step", "step", "iteration")
 _HOLDERS = ("meta", "train_state", "trainer_state", "trainer", "state", "app", "extra")
@@ -84,6 +84,11 @@ class Checkpoint:
 
     def branch(self, name: str) -> EncoderWeights | Features:
         return self.chosen(name).load()
+
+    @property
+    def architecture(self) -> str:
+        """Return the digest that a reading of its stored form would have."""
+        return digest_of(_architectures(self.branches))
 
     @property
     def size(self) -> int:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,6 +24,7 @@ from histopick.schemas.readings import READER_VERSION, ReadOptions
 from histopick.schemas.training import ModelSettings
 
 AVERAGING_VERSION = 2  # raise it when the same files would give another average, or none
+RANDOM_VERSION = 2  # and this when an architecture would get other random weights
 LEAST_LIKENESS = 0.3  # a cosine. Weights from other initialisations have about 0
 
 
@@ -146,10 +146,13 @@ def random_weights(like: str | Path) -> Path:
         )
     if not isinstance(architecture, Architecture | ModelSpec):
         raise InputError(f"{like} holds features, so it has no architecture to initialise.")
+    return cached_checkpoint(
+        ["random", RANDOM_VERSION, architecture.stored()],
+        lambda: Checkpoint.of(EncoderWeights.initialised(architecture)),
+    )
 
-    def initialised() -> Checkpoint:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return Checkpoint.of(EncoderWeights.initialised(architecture))
 
-    return cached_checkpoint(["random", architecture.stored()], initialised)
+def untrained(like: EncoderWeights) -> Branch:
+    """Return the same architecture with random weights, which are made when they are needed."""
+    outline = replace(like, name="model", head_tensors={})
+    return Branch(outline, partial(EncoderWeights.initialised, like.architecture))

@@ -24,12 +24,11 @@ from histopick.checkpoints.files import (
     download,
     epoch_of_folder,
     is_a_checkpoint,
-    is_features,
     is_weights,
 )
 from histopick.encoders.architecture import PRESETS
 from histopick.errors import InputError, from_os_error
-from histopick.schemas.readings import NO_OPTIONS, ReadOptions
+from histopick.schemas.readings import NO_OPTIONS, ReadOptions, is_features
 from histopick.schemas.selections import AliasName
 
 RANDOM_PREFIX, AVERAGE_PREFIX = "random:", "avg:"

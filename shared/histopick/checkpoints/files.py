@@ -11,6 +11,7 @@ from pathlib import Path
 from histopick._utils.environment import check_limit
 from histopick._utils.filenames import EPOCH, number_in, numbers_in, step_in
 from histopick.errors import InputError
+from histopick.schemas.readings import is_features
 
 DCP_METADATA, DCP_SUFFIX = ".metadata", ".distcp"
 LIGHTNING_META = "meta.pt"  # all that is no tensor, beside the shards
@@ -166,10 +167,6 @@ def _holds_a_network(path: Path, modified: int) -> bool:
                 pickled = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
                 names = archive.open(pickled).read(MOST_PICKLE_BYTES)
     return b".weight" in names and (b"_rebuild_tensor" in names or b"data_offsets" in names)
-
-
-def is_features(label: str) -> bool:
-    return label.lower().endswith(".npz")
 
 
 def epoch_of_folder(file: Path) -> int | None:

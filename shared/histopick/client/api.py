@@ -17,6 +17,7 @@ from histopick.client.connection import Connection, Transfers
 from histopick.errors import ConflictError, NotFoundError, UnavailableError
 from histopick.schemas.common import Named, from_reply
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
+from histopick.schemas.explanations import Losses
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo, RunSummary
 from histopick.schemas.selections import Columns, Comparison, Selection, SelectionRequest
@@ -141,6 +142,9 @@ class Api:
     def select(self, request: SelectionRequest) -> Selection:
         selection = self.http.fetch(Selection, "POST", "/selections", request)
         run = self.run(selection.run).id if request.others and selection.run else request.run
+        if selection.explanation and (query := selection.losses_query()):
+            reply = self.http.send("GET", f"/runs/{run}/losses", params=query)
+            selection.explanation.losses = from_reply(Losses, reply.json())
         # A server checks only the files that its own program named.
         for epoch in sorted(
             {c.epoch for c in selection.choices().values() if c.file and c.weights}

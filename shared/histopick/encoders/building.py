@@ -1,5 +1,6 @@
 """Build what a `ModelSpec` names. No weights are downloaded, and no hub's code is run."""
 
+import copy
 import re
 import warnings
 from collections.abc import Mapping
@@ -72,6 +73,10 @@ def skeleton_of(spec: ModelSpec) -> Skeleton:
 def encoder_of(spec: ModelSpec, tensors: Tensors | None) -> WrappedEncoder:
     """Build the encoder from `tensors`, which are checked already, or else with new weights."""
     module = _built(spec, with_weights=tensors is None)
+    if tensors is None and spec.kind == "factory":  # which may have loaded trained ones
+        for layer in (module := copy.deepcopy(module)).modules():
+            for reset in ("reset_parameters", "_reset_parameters"):
+                getattr(layer, reset, lambda: None)()
     if tensors is not None:
         state, names = module.state_dict(), _stored_names(spec, module)
         for own, like in state.items():

@@ -164,7 +164,10 @@ class EncoderWeights:
 
     @classmethod
     def initialised(cls, architecture: Architecture | ModelSpec) -> "EncoderWeights":
-        return cls("model", architecture, _builder(architecture).initial(), {})
+        """Draw random weights, which are the same each time."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return cls("model", architecture, _builder(architecture).initial(), {})
 
     @property
     def width(self) -> int | None:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Self
 
 from rich.cells import cell_len
 
-from histopick.schemas import selections
-from histopick.selection.summary import Summary
+from histopick.schemas import explanations, selections
+from histopick.selection.summary import Summary, qualities, remedies, what_changed
 
 if TYPE_CHECKING:
     import pandas
@@ -44,14 +44,7 @@ class Selection(selections.Selection):
 
     def __repr__(self) -> str:
         headline, rows, caveats = self._parts()
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)
-            ).rstrip()
-            for row in rows
-        ]
-        return "\n\n".join("\n".join(part) for part in (headline, lines, caveats) if part)
+        return _paragraphs(headline, _aligned(rows), caveats)
 
     def __str__(self) -> str:
         return repr(self)
@@ -75,4 +68,27 @@ class Selection(selections.Selection):
         header, rows = summary.standings if self.runs else summary.choices
         errors = self.problems or filter(None, [summary.stopped])
         caveats = [*(f"Error: {e}" for e in errors), *(f"Warning: {w}" for w in self.warnings)]
-        return [f"{summary.headline}{due}.", *summary.grounds], [header, *rows], caveats
+        headline = [*filter(None, [summary.alarm]), f"{summary.headline}{due}.", *summary.grounds]
+        return headline, [header, *rows], caveats
+
+
+class Explanation(explanations.Explanation):
+    def __repr__(self) -> str:
+        header, rows = qualities(self)
+        alarm = [*filter(None, [self.alarm])]
+        return _paragraphs(alarm, _aligned([header, *rows]), remedies(self), what_changed(self))
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def _paragraphs(*parts: list[str]) -> str:
+    return "\n\n".join("\n".join(part) for part in parts if part)

@@ -21,6 +21,10 @@ Condition = Literal["unchanged", "changed", "gone", "out_of_sight"]
 PathText = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]+$")]
 
 
+def is_features(label: str) -> bool:
+    return label.lower().endswith(".npz")
+
+
 def _model(text: str) -> str:
     kind, _, name = text.partition(":")
     module, _, function = name.partition(":")
@@ -78,6 +82,11 @@ class Reading(ModelChoice):
         None, description="The rows of a ViT's position embedding that are not the patches'."
     )
     notes: Annotated[list[Annotated[str, Field(max_length=10_000)]], Field(max_length=50)] = []
+
+    def floor(self, file: str | None) -> str | None:
+        """Name its architecture's random weights. They are made anew each time, and not stored."""
+        has_a_model = self.architecture and not is_features(file or "")
+        return digest_of(["random weights", self.architecture]) if has_a_model else None
 
     def overlaps_in_part(self, other: "Reading") -> bool:
         """Tell whether one holds only some of the other's branches, as a saved teacher does."""

@@ -79,6 +79,7 @@ class RunInfo(RunSummary):
     repeats: int | None = Field(description="How many a cheap benchmark's score averages.")
     reader_version: int = Field(description="Of the rules by which its files are read.")
     evaluations: list[Evaluation]
+    floor_protocols: list[str] = Field([], description="Those that random weights are scored on.")
     warnings: list[str]
 
 

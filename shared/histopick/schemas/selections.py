@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, computed_field
 
 from histopick.schemas.common import Axis, Id, Notice, Position, Request
+from histopick.schemas.explanations import Explanation
 
 Role = Literal["classification", "segmentation", "other", "rank", "ignored"]
 Direction = Literal["higher", "lower", "near_one"]  # which values are better
@@ -123,6 +124,7 @@ class Standing(Recommendation):
     difference_interval: tuple[float, float] = Field(description="Its paired interval.")
     table: Columns = Field(description="The metrics that all the runs have alike.")
     stderr: Columns
+    floors: dict[str, float] = Field({}, description="The scores of random weights.")
 
 
 class Estimate(BaseModel):
@@ -166,6 +168,7 @@ class Selection(BaseModel):
     recommended: Recommendation | None = Field(
         None, description="The checkpoint to use. Null while none has benchmark scores."
     )
+    explanation: Explanation | None = Field(None, description="Of the recommendation in its run.")
     picks: dict[PickName, Pick | None] = Field(description="By the paper's algorithm.")
     columns: dict[str, Role]
     kinds: dict[str, ColumnKind] = Field({}, description="Of the columns that are no plain metric.")
@@ -228,6 +231,17 @@ class Selection(BaseModel):
         )
         self.notices.append(Notice("stale_file", f"{self.at(epoch).title()}: {why} {remedy}"))
 
+    def floors(self) -> dict[str, float]:
+        """Return the scores of random weights, by benchmark."""
+        return self.explanation.floors() if self.explanation else {}
+
+    def losses_query(self) -> dict[str, Any] | None:
+        """Return what to ask the registry for the explanation's losses, if there may be any."""
+        own = self.explanation
+        if not own or self.provisional or own.epoch == own.final_epoch:
+            return None
+        return {"since": own.epoch, "until": own.final_epoch, "column": [*own.benchmarks]}
+
     def picks_at(self, epoch: int) -> list[AliasName]:
         return [name for name, choice in self.choices().items() if choice.epoch == epoch]
 
@@ -277,6 +291,7 @@ class Series(BaseModel):
     values: list[float]
     stderr: list[float] | None
     picks: dict[str, int] = Field(description="The epochs of the recommendation and the picks.")
+    floor: float | None = Field(None, description="The score of random weights.")
 
     @classmethod
     def of(
@@ -288,6 +303,7 @@ class Series(BaseModel):
         values: Sequence[Any],
         stderr: Sequence[Any] | None,
         picks: dict[str, int],
+        floor: float | None,
     ) -> Self:
         """Make a series, without the gaps."""
         has_one = [value is not None for value in values]
@@ -299,6 +315,7 @@ class Series(BaseModel):
             values=[*compress(values, has_one)],
             stderr=[*compress(stderr, has_one)] if stderr else None,
             picks=picks,
+            floor=floor,
         )
 
 

@@ -170,6 +170,7 @@ class Settings(Request):
     repeats: Repeats | None = None  # of the cheap benchmarks; None leaves these three to the server
     pool: Pool | None = None
     precision: Precision | None = None
+    floor: bool = True  # also score the run's architecture with random weights
     encoder: EncoderSettings = EncoderSettings()
     benchmark_slides: TilingSettings = TilingSettings()
 

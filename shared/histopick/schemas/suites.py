@@ -110,6 +110,9 @@ class Suite(ModelChoice):
         stated = {key: value for key, value in self.config.items() if value is not None}
         return self.model_copy(update={"config": overlaid(settings, stated)})
 
+    def without_floor(self) -> Self:
+        return self.model_copy(update={"config": self.config | {"floor": False}})
+
     def asks_the_same_as(self, other: "Suite | None") -> bool:
         """Compare what users set, and not what was detected in the checkpoints."""
         return other is not None and self == other.model_copy(update={"detected": self.detected})

@@ -44,6 +44,24 @@ def of_columns(table: ScoreTable) -> Iterator[Notice]:
 
 
 def of_collapse(table: ScoreTable, epoch: int) -> str | None:
+    if not (signs := _signs_of_collapse(table, epoch)):
+        return None
+    return (
+        f"The rank metrics show a collapse by the recommended {table.at(epoch)}: {signs}. "
+        "Tasks unlike these benchmarks may suffer there."
+    )
+
+
+def collapse_since(posterior: Posterior, place: int) -> str | None:
+    """Tell of a collapse between that candidate and the last."""
+    table = posterior.curves.table
+    before, signs = (_signs_of_collapse(table, int(e)) for e in posterior.epochs[[place, -1]])
+    if before or not signs:
+        return None
+    return f"By {posterior.position(-1)} the rank metrics had collapsed: {signs}."
+
+
+def _signs_of_collapse(table: ScoreTable, epoch: int) -> str:
     """Compare each rank metric, as last measured by that epoch, against its best before."""
     signs, end = [], table.epochs.index(epoch) + 1
     for column in table.voting("rank"):
@@ -59,12 +77,7 @@ def of_collapse(table: ScoreTable, epoch: int) -> str | None:
             has_collapsed = 0 <= min(now, best) < COLLAPSED_SHARE * max(now, best)
         if has_collapsed:
             signs.append(f"{column.name} went from {best:.3g} to {now:.3g}")
-    if not signs:
-        return None
-    return (
-        f"The rank metrics show a collapse by the recommended {table.at(epoch)}: "
-        f"{listed(signs)}. Tasks unlike these benchmarks may suffer there."
-    )
+    return listed(signs)
 
 
 def why_the_paper_differs(posterior: Posterior, pick: Pick, epoch: int) -> str:
@@ -132,6 +145,8 @@ def conflict(posterior: Posterior) -> str | None:
 
 def diagnoses(posterior: Posterior, place: int) -> Iterator[str]:
     """Explain the benchmarks that have surely got worse since that candidate."""
+    if collapse_since(posterior, place):  # which moves the diagnostics too
+        return
     table, (gains, doubts) = posterior.curves.table, posterior.gains()
     fallen = [
         c

@@ -171,6 +171,7 @@ def _series(
                 values[column.name],
                 errors.get(column.name),
                 picks,
+                column.floor and column.floor.value,
             )
 
 

@@ -20,6 +20,7 @@ from histopick.tables.table import Column, ScoreTable
 LEAST_POINTS = 8  # to smooth, or to judge a pick by its curves alone
 MOST_BLOCKS = 100  # a longer curve is fitted to the means of blocks of neighbours
 RARE_SCATTER = 0.07  # of 1, or of a larger score
+LONE_GRAIN = 0.05  # likewise: what one item of a small test set is worth
 SPIKE = 4  # typical steps, better than two neighbours that agree
 JUMP, MOST_JUMPS = 5, 10  # typical steps; a curve is not smoothed across more, as at a collapse
 WARPS = (1.0, 0.5)  # powers of time; a metric moves fastest at first
@@ -119,10 +120,10 @@ def fit_curve(
     scores = sign * values / unit
     steps = np.diff(scores)
     # Equal scores on a small test set are chance, and no sign of precision.
-    level = (steps == 0).mean()
-    least_scatter = (
-        level * np.sqrt((1 - level) / 2) * np.median(np.abs(steps[steps != 0]) if level < 1 else 0)
-    )
+    level, moves = (steps == 0).mean(), np.abs(steps[steps != 0])
+    # A lone move may be a fall from a ceiling, and so says little of one item's worth.
+    grain = np.median(moves) if len(moves) > 1 else min(moves.sum(), LONE_GRAIN * scale / unit)
+    least_scatter = level * np.sqrt((1 - level) / 2) * grain
     typical = max(
         1.48 * np.median(np.abs(steps - np.median(steps))),
         np.abs(steps).mean() / 2,

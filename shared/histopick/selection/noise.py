@@ -1,6 +1,7 @@
 """Uncertainty: an estimate with its error, and what is known of a column's noise."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -61,6 +62,12 @@ class KnownNoise:
         first, second = sorted((first, second))
         both, correlation = self.paired[[first, second]], self.correlation[first + 1 : second + 1]
         return float(both.sum() - 2 * correlation.prod() * np.sqrt(both.prod()))
+
+    @property
+    def of_a_pair(self) -> float:
+        """Return one score's share of the variance of its difference from any other."""
+        some = range(0, len(self.paired), 1 + len(self.paired) // 12)
+        return float(np.mean([self.of_difference(*pair) for pair in combinations(some, 2)]) / 2)
 
     def of_block_means(self, starts: Array) -> Array:
         """Give the covariance of the means of the blocks of neighbours that begin at `starts`."""

@@ -5,7 +5,7 @@ import numpy as np
 from histopick._utils.arrays import Array
 from histopick._utils.text import listed
 from histopick.schemas.selections import Recommendation, Verdict
-from histopick.selection.caveats import conflict, diagnoses
+from histopick.selection.caveats import collapse_since, conflict, diagnoses
 from histopick.selection.posterior import Posterior
 
 LEVEL = 0.9  # of the gain's interval
@@ -26,6 +26,7 @@ def recommend(posterior: Posterior) -> Recommendation:
     table, units, epoch = posterior.curves.table, posterior.units, int(posterior.epochs[place])
     unit = posterior.votes.unit
     trades = posterior.gains().mean[:, place] * units
+    causes = [collapse_since(posterior, place), *diagnoses(posterior, place)]
     return Recommendation(
         epoch=epoch,
         file=table.files.get(epoch),
@@ -37,7 +38,7 @@ def recommend(posterior: Posterior) -> Recommendation:
         trades={c.name: trade for c, trade in zip(posterior.benchmarks, trades, strict=True)},
         reason=_why_final(posterior)
         if place == -1
-        else " ".join([f"{_changes(posterior, place)}.", *diagnoses(posterior, place)]),
+        else " ".join([f"{_changes(posterior, place)}.", *filter(None, causes)]),
         conflict=conflict(posterior),
         sites={name: sites for (at, name), sites in table.sites.items() if at == epoch},
         final_epoch=int(posterior.epochs[-1]),

@@ -12,6 +12,7 @@ from histopick.schemas.selections import Columns, Selection
 from histopick.selection import caveats, picks
 from histopick.selection.advice import advise
 from histopick.selection.curves import LEAST_POINTS, Curves
+from histopick.selection.explaining import explanation_of
 from histopick.selection.noise import KnownNoise
 from histopick.selection.picks import ROLES_BY_PICK, PickInputs, inputs_of_picks
 from histopick.selection.posterior import Posterior, posterior_of
@@ -23,7 +24,7 @@ from histopick.tables.table import ScoreTable
 def make_selection(table: ScoreTable, *, smooth: bool = False, assess: bool = True) -> Selection:
     """Select all that the table allows, which may be nothing.
 
-    `assess` adds the picks' confidence.
+    `assess` adds the picks' confidence, and the explanation.
     """
     curves = Curves(table)
     every, posterior = list(inputs_of_picks(curves)), posterior_of(curves)
@@ -48,6 +49,7 @@ def make_selection(table: ScoreTable, *, smooth: bool = False, assess: bool = Tr
         stderr=standard_errors(curves) if assess else {},
     )
     if posterior and (recommended := selection.recommended):
+        selection.explanation = explanation_of(posterior, recommended) if assess else None
         selection.notices += posterior.assumptions()
         recommended.collapse = caveats.of_collapse(table, recommended.epoch)
         if recommended.collapse:

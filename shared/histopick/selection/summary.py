@@ -5,10 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from histopick._utils.text import counted, number, ranges, signed, truncated_list
-from histopick.schemas.common import Axis
+from histopick._utils.text import counted, listed, number, ranges, signed, truncated_list
+from histopick.schemas.common import Axis, Position
+from histopick.schemas.explanations import Explanation
 from histopick.schemas.selections import Estimate, Recommendation, Selection, StoppedJob
 from histopick.selection.dual_metric import TIE
+
+OF_QUALITIES = (
+    "Signal is the standard deviation of the true curve over the later three quarters of the run, "
+    "and noise that of one score about it. A detectable gap would show four times in five."
+)
+OF_LOSSES = (
+    "A change is in the share of items that are right, or in their mean score. The paired 95% "
+    "intervals allow for how many classes and sites were looked at."
+)
 
 
 class Table(NamedTuple):
@@ -55,7 +65,12 @@ class Summary:
             grounds = [_among_runs(own, best), f"Within that run: {within}", *rest]
         else:
             grounds = [*_within_a_run(own, best), *_gains(own, best)] if best else []
-        return [*grounds, *_averages(own)]
+        return [*grounds, *findings(own.explanation), *_averages(own)]
+
+    @property
+    def alarm(self) -> str | None:
+        """Give what must be read before the recommendation, if anything."""
+        return own.alarm if (own := self.selection.explanation) else None
 
     @property
     def so_far(self) -> str | None:
@@ -169,6 +184,78 @@ class Summary:
             rows.append([str(standing.run), str(standing.epoch), *scores, behind])
         axes = " or ".join(sorted({standing.axis for standing in runs}))
         return Table(["run", axes, *names, "from the best"], rows)
+
+
+def findings(explanation: Explanation | None) -> list[str]:
+    """Say which benchmarks can be believed, and what has lost the most."""
+    if explanation is None:
+        return []
+    verdicts = {name: quality.verdict for name, quality in explanation.benchmarks.items()}
+    causes = {"noise": "too noisy", "saturated": "at its ceiling"}
+    able = listed((name for name in verdicts if verdicts[name] == "informative"), 3)
+    unable = listed((f"{name} ({causes[v]})" for name, v in verdicts.items() if v in causes), 3)
+    tells, hint = "tell the later checkpoints apart", "`histopick explain` says what would help."
+    if able and unable:
+        belief = f"{able} can {tells}, and {unable} cannot. {hint}"
+    elif unable:
+        belief = f"No benchmark is shown to {tells}: {unable}. {hint}"
+    else:
+        belief = able and f"{able} can {tells}."
+    return [*filter(None, [belief]), *explanation.losses.sentences[:2]]
+
+
+def qualities(explanation: Explanation) -> Table:
+    """Return a row for each benchmark, with its signal, its noise and its floor."""
+    above = {True: "yes", False: "no", None: "-"}
+    rows = [
+        [
+            name,
+            own.verdict.replace("_", " "),
+            *(
+                "-" if x is None else f"{x:#.2g}".rstrip(".")
+                for x in (own.signal, own.noise, own.detectable)
+            ),
+            number(own.random_weights),
+            above[own.above_random],
+        ]
+        for name, own in explanation.benchmarks.items()
+    ]
+    header = [
+        "benchmark",
+        "verdict",
+        "signal",
+        "noise",
+        "detectable",
+        "random weights",
+        "surely above",
+    ]
+    shown = len(header) if explanation.floors() else -2
+    return Table(header[:shown], [row[:shown] for row in rows])
+
+
+def remedies(explanation: Explanation) -> list[str]:
+    by_text = defaultdict(list)
+    for name, quality in explanation.benchmarks.items():
+        if quality.remedy:
+            by_text[quality.remedy.text].append(name)
+    return [f"{listed(names)}: {text}" for text, names in by_text.items()]
+
+
+def what_changed(explanation: Explanation) -> list[str]:
+    since = Position(explanation.axis, explanation.epoch)
+    if explanation.epoch == explanation.final_epoch:
+        return [f"The recommended {since} is the last, so nothing has changed since."]
+    return explanation.changes or [f"Nothing sure is known of what changed after {since}."]
+
+
+def lost_parts(explanation: Explanation) -> Table:
+    """Return a row for each class and site that has surely lost."""
+    rows = [
+        [loss.benchmark, f"{loss.kind} {loss.name}", f"{loss.items:,}", estimate(change, "+.3f")]
+        for loss in explanation.losses.parts
+        for change in [Estimate(value=loss.change, low=loss.interval[0], high=loss.interval[1])]
+    ]
+    return Table(["benchmark", "part", "test items", "change"], rows)
 
 
 def pick_title(name: str) -> str:

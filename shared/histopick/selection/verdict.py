@@ -89,6 +89,11 @@ class Verdict:
                     difference_interval=difference.interval(level),
                     table={"epoch": table["epoch"]} | {n: table[c] for n, c in own.items()},
                     stderr={n: errors[c] for n, c in own.items() if c in errors},
+                    floors={
+                        n: floor.value
+                        for n, c in own.items()
+                        if (floor := candidate.table.columns[c].floor)
+                    },
                 )
             )
         return standings

@@ -26,6 +26,13 @@ def scale_of(column: Column) -> float:
     return 1 if size <= LARGEST_PLAIN else 100 if size <= 100 else size
 
 
+def ceiling_of(column: Column) -> float | None:
+    """Give the best possible score, if it is a share or a percentage."""
+    scale = scale_of(column)
+    is_bounded = scale in (1, 100) and np.nanmax(column.values) <= scale
+    return scale if is_bounded and not _is_an_error(column) else None
+
+
 @dataclass(frozen=True)
 class Votes:
     """Each dataset has one vote, which its scores share. A copy of a score has no share."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,13 @@ from histopick.schemas.selections import (
     TableOptions,
 )
 from histopick.tables import companions, names
+
+
+class Floor(NamedTuple):
+    """What the same architecture scores with random weights."""
+
+    value: float
+    resampled: Array  # on the same resampled test sets as the checkpoints; empty if there are none
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +47,7 @@ class Column:
     resampled: Array | None = None
     repeated: Array | None = None  # and (repeats, rows) for each split and seed,
     protocol: Mapping[str, Any] | None = None  # and what it was measured with.
+    floor: Floor | None = None
     is_label_free: bool = False  # so a rank metric or a diagnostic, whether or not it votes
 
     @property

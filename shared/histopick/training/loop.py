@@ -56,7 +56,7 @@ def save_start(settings: TrainSettings, encoder: Tensors, reading: Reading, host
     """Record these weights, under a new head, as epoch 0 and as the state to train from."""
     learner = Learner(settings, steps_per_epoch=1)  # it takes no step
     learner.start_from(encoder)
-    _save(learner, host, None, is_saved_epoch=True, finished=False, reading=reading)
+    _save(learner, host, None, is_saved_epoch=True, finished=False, notes=reading.notes)
 
 
 def train(settings: TrainSettings, shards: Sequence[Shard], state: str | None, host: Host) -> None:
@@ -134,7 +134,7 @@ def _save(
     *,
     is_saved_epoch: bool,
     finished: bool,
-    reading: Reading | None = None,
+    notes: Sequence[str] = (),
 ) -> str:
     """Save the state and the checkpoint. They count only once recorded, both or neither."""
     with tempfile.TemporaryDirectory(dir=host.scratch) as folder:
@@ -144,13 +144,13 @@ def _save(
             previous=previous, state=state, step=learner.step, finished=finished
         )
         if is_saved_epoch:
-            learner.checkpoint().save(file)
+            (checkpoint := learner.checkpoint()).save(file)
             update.checkpoint = SavedCheckpoint(
                 epoch=len(learner.losses),
                 step=learner.step,
                 loss=learner.losses[-1] if learner.losses else None,
                 weights=_patiently(host, host.put, file),
-                reading=reading,
+                reading=Reading(architecture=checkpoint.architecture, notes=[*notes]),
             )
     _patiently(host, host.record, update)
     return state

@@ -96,7 +96,7 @@ def reference_run(client: Client, source: str, like: int, problems: list[str]) -
     config = {key: value for key, value in info.suite.config.items() if key != "encoder"}
     config |= {"pool": info.pool, "precision": info.precision, "repeats": info.repeats}
     cleared = dict.fromkeys(["tiles", "model", "key"]) | {"mpp": [], "budget": 0, "detected": {}}
-    suite = info.suite.model_copy(update={**cleared, "config": config})
+    suite = info.suite.model_copy(update={**cleared, "config": config}).without_floor()
     file = find_one_checkpoint(source, resolver(api), info.suite.reading_options())
     saved = _read_reference(api, file, suite, info.suite)
     if not info.own:

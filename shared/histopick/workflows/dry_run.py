@@ -25,7 +25,7 @@ WORKER_START_SECONDS, JOB_SECONDS = 8, 0.5  # importing torch; loading, fitting 
 
 
 class PlannedJob(BaseModel):
-    epoch: int
+    epoch: int | None  # None for the floor
     file: str
     evaluations: list[str]
     forward_passes: int
@@ -77,8 +77,11 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     epochs = sorted(scan.epochs(upload=False), key=lambda saved: saved.epoch)
     seconds = time.monotonic() - started
     seconds += sum(map(draft.packer.seconds_to_pack, draft.samples.values()))
+    last = epochs[-1].update if epochs and settings.floor else None
+    floor = last.reading.floor(last.file) if last and last.reading else None
+    scored |= {(floor, protocol) for protocol in (run.floor_protocols if run else ())}
     if results:
-        digests = (str(saved.update.weights) for saved in epochs)
+        digests = filter(None, [floor, *(saved.update.weights for saved in epochs)])
         found = {(w, protocol) for w in digests for protocol in ResultFiles(results).protocols(w)}
         scored |= found
         if {protocol for _, protocol in found} - {e.protocol.digest for e in evaluations}:
@@ -93,16 +96,23 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     order = sorted(coarse_to_fine(len(epochs)), key=lambda place: not measured[place])
     turns = {place: turn for turn, place in enumerate(order)}
     is_settled = suite.budget == "auto" and sum(measured) >= LEAST_MEASURED and measured[-1]
+    subjects: list[tuple[str | None, int | None, str, list[Evaluation]]] = []
     for place, saved in enumerate([] if is_settled else epochs):
         wanted = [
             e for e in evaluations if turns[place] < _reach(e, evaluations, suite, len(epochs))
         ]
-        for together in missing_jobs(saved.update.weights, wanted, scored):
+        subjects.append((saved.update.weights, saved.epoch, saved.file.label, wanted))
+    if floor:
+        subjects.append(
+            (floor, None, "random weights", [e for e in evaluations if e.protocol_digest in voters])
+        )
+    for digest, epoch, label, wanted in subjects:
+        for together in missing_jobs(digest, wanted, scored):
             work.append(stages := planning.merged_work(e.work for e in together))
             jobs.append(
                 PlannedJob(
-                    epoch=saved.epoch,
-                    file=saved.file.label,
+                    epoch=epoch,
+                    file=label,
                     evaluations=[evaluation.name for evaluation in together],
                     forward_passes=sum(stages.values()),
                 )

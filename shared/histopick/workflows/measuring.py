@@ -19,7 +19,6 @@ from histopick._utils.environment import Environment
 from histopick._utils.files import Memo
 from histopick._utils.reporting import Reporter
 from histopick.checkpoints.discovery import find_one_checkpoint
-from histopick.checkpoints.files import is_features
 from histopick.checkpoints.opening import open_branch
 from histopick.datasets.columns import require_stated
 from histopick.datasets.packed import PackedDataset
@@ -39,6 +38,7 @@ from histopick.evaluation.methods import Config
 from histopick.evaluation.planning import resolve_suite
 from histopick.evaluation.review import review
 from histopick.evaluation.task import Model, Task
+from histopick.schemas.readings import is_features
 from histopick.schemas.settings import (
     EncoderSettings,
     Precision,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from histopick._utils.text import truncated_list
 from histopick.checkpoints.discovery import find_checkpoints, find_one_checkpoint
-from histopick.checkpoints.files import CheckpointFile, is_features
+from histopick.checkpoints.files import CheckpointFile
 from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, Counters, default_run_name
 from histopick.client.suites import SuiteDraft, draft_suite
@@ -20,7 +20,7 @@ from histopick.encoders import factories
 from histopick.errors import InputError, NotFoundError
 from histopick.evaluation import planning
 from histopick.evaluation.drafting import SuiteOptions
-from histopick.schemas.readings import READER_VERSION, ReadOptions
+from histopick.schemas.readings import READER_VERSION, ReadOptions, is_features
 from histopick.schemas.runs import RunInfo
 from histopick.workflows.execution import ExecutionOptions
 

@@ -9,8 +9,9 @@ from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from histopick._utils.text import truncated_list
 from histopick.errors import InputError, NotFoundError
-from histopick.render import Selection
+from histopick.render import Explanation, Selection
 from histopick.schemas.common import Axis
 from histopick.schemas.selections import ColumnNames, SelectionRequest, TableOptions
 from histopick.selection.selecting import make_selection, required
@@ -75,6 +76,36 @@ def select(
     return Selection.of(
         required(choose(tables, lambda n: make_selection(tables[n], smooth=smooth)))
     )
+
+
+def explain(
+    table: Any,
+    *,
+    classification: ColumnNames = (),
+    segmentation: ColumnNames = (),
+    other: ColumnNames = (),
+    rank: ColumnNames = (),
+    ignore: ColumnNames = (),
+    lower: ColumnNames = (),
+    axis: Axis | None = None,
+    client: "Client | None" = None,
+) -> Explanation:
+    """Say whether each benchmark can tell the checkpoints apart, and what changed after the best.
+
+        >>> table = {"epoch": range(10), "crc_f1": [0.70 + n / 100 for n in range(10)]}
+        >>> histopick.explain(table).benchmarks["crc_f1"].verdict
+        'informative'
+
+    `table`, `classification`, `segmentation`, `other`, `rank`, `ignore`, `lower`, `axis` and
+    `client` are those of `select`, for one run.
+    """
+    selection = select(table, **dict(TableOptions.among(locals())), client=client)
+    if selection.runs:
+        runs = truncated_list(standing.run for standing in selection.runs)
+        raise InputError(f"These are several runs ({runs}). Explain one at a time.")
+    if selection.explanation is None:
+        raise InputError("No checkpoint has a benchmark score yet, so there is nothing to explain.")
+    return Explanation(**dict(selection.explanation))
 
 
 def tables_in(

@@ -43,6 +43,8 @@ def score_share(client: Client, plans: Iterable[RunPlan], execution: ExecutionOp
         scan.files, scan.is_a_share = scan.files[first::count], True
         taken += len(scan.files)
         plan.draft.leave_out_held_out()  # only the picks get those
+        if first:  # the shard with a run's first file scores its floor
+            plan.draft.suite = plan.draft.suite.without_floor()
         if scan.files and plan.draft.suite.dataset_names():
             try:
                 problems += wait_and_select(client.api, submit(client, plan, execution)).problems

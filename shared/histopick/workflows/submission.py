@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from histopick._utils.text import counted, truncated_list
-from histopick.checkpoints.files import CheckpointFile, is_features
+from histopick.checkpoints.files import CheckpointFile
 from histopick.client import Client, Run
 from histopick.client.api import Api
 from histopick.client.rescoring import why_scored_again
@@ -17,6 +17,7 @@ from histopick.evaluation.result_files import ResultFiles
 from histopick.render import Selection
 from histopick.schemas.common import Axis, Notice
 from histopick.schemas.jobs import JobInfo
+from histopick.schemas.readings import is_features
 from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import SelectionRequest
 from histopick.schemas.suites import Suite
@@ -140,14 +141,14 @@ def _has_gone(api: Api, run: int, job: JobInfo) -> bool:
 
 def _failures(jobs: list[JobInfo], axis: Axis) -> list[str]:
     """Describe the jobs that stopped, with one line for each cause."""
-    by_error = defaultdict(list)
+    by_error, lines = defaultdict(list), []
     for job in jobs:
-        by_error[job.error or "cancelled."].append(job)
-    return [
-        f"Job {truncated_list(job.id for job in alike)} ({axis} "
-        f"{truncated_list(dict.fromkeys(job.epoch for job in alike))}): {error}"
-        for error, alike in by_error.items()
-    ]
+        by_error[job.error or "cancelled.", job.epoch is None].append(job)
+    for (error, is_floor), alike in by_error.items():
+        epochs = truncated_list(dict.fromkeys(job.epoch for job in alike))
+        subject = "random weights" if is_floor else f"{axis} {epochs}"
+        lines.append(f"Job {truncated_list(job.id for job in alike)} ({subject}): {error}")
+    return lines
 
 
 def _require_features_for_each(api: Api, files: list[CheckpointFile], suite: Suite) -> None:
@@ -184,6 +185,9 @@ class Gathering:
         for_all = {e.protocol.digest for e in evaluations if not e.is_held_out}
         wanted = found = unlike = 0
         for saved in epochs:
+            floor = saved.update.reading and saved.update.reading.floor(saved.update.file)
+            for digest in files.protocols(floor) & protocols if floor else ():
+                self._take(files, str(floor), digest)
             there = files.protocols(weights := str(saved.update.weights))
             taken = {digest for digest in there & protocols if self._take(files, weights, digest)}
             wanted, found = wanted + len(for_all), found + len(taken & for_all)

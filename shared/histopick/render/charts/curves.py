@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ import numpy as np
 
 from histopick._utils.arrays import Array
 from histopick._utils.files import as_path, atomic_write
+from histopick._utils.text import number
 from histopick.errors import InputError
 from histopick.render.charts import MOST_METRICS
 from histopick.render.charts.rendering import (
@@ -34,6 +35,7 @@ from histopick.selection.noise import Gaussian
 FEW_POINTS = 20  # so few are each marked, lest the line between them pass for measurements
 FORMATS: dict[str, Literal["pdf", "svg", "png"]] = {".pdf": "pdf", ".svg": "svg", ".png": "png"}
 GREY = "#b8bfca"
+FLOOR_REACH = 0.15  # of a scaled curve's range
 
 
 def time_axis(axis: str) -> Spec:
@@ -59,13 +61,17 @@ def loss(selection: Selection, column: str) -> Spec:
 
 
 def scaled(selection: Selection, columns: list[str]) -> Spec:
-    curves = {}
+    curves, floors = {}, []
     for name in columns:
         values = _values(selection, name)
         better = selection.directions.get(name)
         values = dual_metric.closeness_to_one(values) if better == "near_one" else values
         values = -values if better == "lower" else values
         if (known := np.isfinite(values)).any():
+            if (floor := selection.floors().get(name)) is not None:
+                floors.append(
+                    _scaled_floor(name, -floor if better == "lower" else floor, values[known])
+                )
             values[known] = dual_metric.min_max(values[known])
         curves[name] = values.round(4)
     # A second round of the colours is dotted.
@@ -107,7 +113,46 @@ def scaled(selection: Selection, columns: list[str]) -> Spec:
         "mark": {"type": "circle", "size": 30, "tooltip": tooltip},
         "encoding": place | shown | colour,
     }
-    return {"width": "container", "height": 320, "layer": [lines, points, *_pick_lines(selection)]}
+    levels = _floor_lines(floors, **shown, **colour)
+    return {
+        "width": "container",
+        "height": 320,
+        "layer": [lines, points, *levels, *_pick_lines(selection)],
+    }
+
+
+def _scaled_floor(name: str, floor: float, values: Array) -> Spec:
+    """Scale a floor as its curve is. A far one stays near, or the curves would look flat."""
+    value = (floor - values.min()) / (np.ptp(values) or 1e-9)
+    return {"metric": broken(name), **_within(value, -FLOOR_REACH, 1 + FLOOR_REACH)}
+
+
+def _floor_under(floor: float, values: Sequence[float]) -> Spec:
+    reach = 2 * (max(values) - min(values)) or math.inf
+    return _within(floor, min(values) - reach, max(values) + reach, f" {number(floor)}")
+
+
+def _within(value: float, low: float, high: float, label: str = "") -> Spec:
+    arrow = " ▾" if value < low else " ▴" if value > high else ""
+    return {"value": float(np.clip(value, low, high)), "label": f"random{label}{arrow}"}
+
+
+def _floor_lines(floors: list[Spec], **channels: Spec) -> list[Spec]:
+    """Draw each score of random weights as a level line."""
+    data, place = {"values": floors}, {"y": {"field": "value", "type": "quantitative"}}
+    text = {"type": "text", "x": 3, "dy": -6, "align": "left", "fontSize": 10, "color": INK}
+    return (
+        [
+            {
+                "data": data,
+                "mark": {"type": "rule", "strokeDash": [6, 3], "color": INK},
+                "encoding": place | channels,
+            },
+            {"data": data, "mark": text, "encoding": place | {"text": {"field": "label"}}},
+        ]
+        if floors
+        else []
+    )
 
 
 def raw(selection: Selection, columns: list[str]) -> Spec:
@@ -122,7 +167,11 @@ def raw(selection: Selection, columns: list[str]) -> Spec:
             [_layer(measured, selection.axis, dots)] if selection.smooth or _has_few(values) else []
         )
         line = _layer(curve, selection.axis, {"type": "line", "color": COLOURS[0]})
-        layers[name] = [*points, line, *_pick_lines(selection)]
+        floor = selection.floors().get(name)
+        floors = (
+            [] if floor is None else [_floor_under(floor, values[np.isfinite(values)].tolist())]
+        )
+        layers[name] = [*points, line, *_floor_lines(floors), *_pick_lines(selection)]
     return _side_by_side(layers)
 
 
@@ -251,6 +300,8 @@ def runs_figure(series: list[Series]) -> tuple[Spec, list[str]]:
     notes = ["Bands are 95% intervals of the scores. A ring marks a run's recommended checkpoint."]
     if any(set(own.picks.values()) - {_recommended(own)} for own in series):
         notes.append("A dot marks one of the paper's picks.")
+    if any(own.floor is not None for own in series):
+        notes.append("A dashed line is the score of random weights. With ▾, it lies further below.")
     if grey:
         notes.append(f"Of {len(runs)} runs, the {len(grey)} with the lowest scores are grey.")
     if (more := len(by_panel) - MOST_METRICS) > 0:
@@ -263,16 +314,35 @@ def runs_figure(series: list[Series]) -> tuple[Spec, list[str]]:
 def series_of(selection: Selection) -> Iterator[Series]:
     best = selection.recommended
     runs = [
-        (str(s.run), s.axis, s.table, s.stderr, {"recommended": s.epoch}) for s in selection.runs
+        (str(s.run), s.axis, s.table, s.stderr, {"recommended": s.epoch}, s.floors)
+        for s in selection.runs
     ]
     names = [name for name in selection.runs[0].table if name != "epoch"] if runs else []
     if not runs:
         picks = {"recommended": best.epoch} if best else {}
-        runs = [(selection.run or "", selection.axis, selection.table, selection.stderr, picks)]
+        runs = [
+            (
+                selection.run or "",
+                selection.axis,
+                selection.table,
+                selection.stderr,
+                picks,
+                selection.floors(),
+            )
+        ]
         names = selection.voters() + selection.held_out()
-    for run, axis, table, stderr, picks in runs:
+    for run, axis, table, stderr, picks, floors in runs:
         for name in sorted(names, key=lambda name: selection.columns[name] == "rank"):
-            yield Series.of(run, name, axis, table["epoch"], table[name], stderr.get(name), picks)
+            yield Series.of(
+                run,
+                name,
+                axis,
+                table["epoch"],
+                table[name],
+                stderr.get(name),
+                picks,
+                floors.get(name),
+            )
 
 
 def _recommended(series: Series) -> int | None:
@@ -280,7 +350,7 @@ def _recommended(series: Series) -> int | None:
 
 
 def _panel(series: list[Series], labels: dict[str, str], grey: set[str], colour: Spec) -> Spec:
-    axis, points = series[0].axis, []
+    axis, points = series[0].axis, list[Spec]()
     for place, own in reversed([*enumerate(series)]):  # the best is drawn last
         is_grey = own.run in grey
         marks: dict[int | None, str] = (
@@ -298,9 +368,7 @@ def _panel(series: list[Series], labels: dict[str, str], grey: set[str], colour:
     time = time_axis(axis) | {"scale": {"zero": False, "nice": False, "padding": 8}}
     ends = {"y": value_axis(None) | {"field": "low"}, "y2": {"field": "high"}}
     bars = [{"mark": {"type": "rule", "opacity": 0.4}, "encoding": ends}]
-    return {
-        "title": broken(series[0].metric).split("\n"),
-        "height": 160,
+    curves = {
         "data": {"values": points},
         "encoding": {
             "x": time,
@@ -321,4 +389,11 @@ def _panel(series: list[Series], labels: dict[str, str], grey: set[str], colour:
                 "mark": {"type": "point", "size": 70, "strokeWidth": 2, "opacity": 1},
             },
         ],
+    }
+    drawn = [point[end] for point in points for end in ("low", "high")]
+    floors = dict.fromkeys(own.floor for own in series if own.floor is not None and drawn)
+    return {
+        "title": broken(series[0].metric).split("\n"),
+        "height": 160,
+        "layer": [curves, *_floor_lines([_floor_under(floor, drawn) for floor in floors])],
     }

@@ -11,7 +11,17 @@ from markupsafe import Markup
 from histopick._utils.text import counted, duration, number, signed
 from histopick.render.charts import MOST_METRICS
 from histopick.schemas.miso import BEST_RULE_CAVEAT
-from histopick.selection.summary import Summary, estimate, on_stopped, pick_title
+from histopick.selection.summary import (
+    OF_LOSSES,
+    OF_QUALITIES,
+    Summary,
+    estimate,
+    lost_parts,
+    on_stopped,
+    pick_title,
+    qualities,
+    remedies,
+)
 
 
 @cache
@@ -25,6 +35,8 @@ def templates() -> Environment:
     )
     formats = breakable, counted, duration, estimate, export_command, number, pick_title, signed
     environment.filters |= {f.__name__: f for f in (*formats, on_stopped)} | {"summary": Summary}
+    environment.filters |= {f.__name__: f for f in (lost_parts, qualities, remedies)}
+    environment.globals |= {"of_losses": OF_LOSSES, "of_qualities": OF_QUALITIES}
     environment.globals["most_metrics"] = MOST_METRICS
     environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
     return environment
