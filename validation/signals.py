@@ -25,7 +25,8 @@ def judged(shape: str, count: int, is_known: bool, seed: int) -> dict[str, float
     random = np.random.default_rng([seed, count])
     noise = np.exp(random.uniform(np.log(0.002), np.log(0.02)))
     truth = SHAPES[shape](np.linspace(0, 1, count), random.uniform(0.35, 0.75))
-    truth = truth * noise * (np.exp(random.uniform(np.log(4), np.log(40))) if shape in FLAT else 2 / truth[count // 4 :].std())
+    is_flat, late = shape in FLAT, truth[count // 4 :]
+    truth = truth * noise * (4 * 10 ** random.random() if is_flat else 2 / late.std())
     scores = random.uniform(0.5, 0.85) + truth - truth[-1] + random.normal(0, noise, count)
     errors = {"task_f1_stderr": np.full(count, noise)} if is_known else {}
     table = as_table({"epoch": np.arange(count), "task_f1": scores} | errors)

@@ -16,6 +16,7 @@ from histopick_worker import child, evaluate, supervisor, worker
 from histopick_worker.attempt import Attempt
 from histopick_worker.supervisor import Reply
 from tests.processes import until
+from tools.fixtures.miniatures import SMALL_SAMPLES
 
 
 class Children:
@@ -53,7 +54,7 @@ def gpu(store, lab, run, monkeypatch):
     """A worker, its children, and a way to change the two queued jobs."""
     monkeypatch.setattr(supervisor, "ChildProcess", children := Children())
     monkeypatch.setattr(worker, "LOOK_EVERY_SECONDS", 0.01)
-    lab.set_suite(run, config={"pool": "gpu"})
+    lab.set_suite(run, config=SMALL_SAMPLES | {"pool": "gpu"})
 
     def change(**values):
         with store.transaction() as db:
@@ -85,7 +86,7 @@ def test_the_second_job_starts_near_the_firsts_end_and_memory_goes_back(store, g
     monkeypatch.setattr(supervisor, "reconcile_after", lambda db, job: None)
     for replies in children.replies.values():
         replies.put(Reply())
-    draining.join()
+    draining.join(60)
     assert (states(store), children.alive) == ([("done", 0)] * 2, 2)
     monkeypatch.setattr(worker, "GPU_IDLE_SECONDS", 0)
     own.drain()

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from collections import Counter
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -104,7 +105,7 @@ def _resume(url: str, target: Path, file: File, progress: Progress) -> None:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     options = {"follow_redirects": True, "timeout": TIMEOUT_SECONDS, "headers": headers}
     with httpx2.stream("GET", url, **options) as reply:  # type: ignore[arg-type]
-        if reply.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:  # it is all here
+        if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # it is all here
             return
         if not reply.is_success or "html" in reply.headers.get("Content-Type", ""):
             what = "a web page" if reply.is_success else f"status {reply.status_code}"

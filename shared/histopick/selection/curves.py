@@ -93,7 +93,8 @@ class Curves(dict[Column, Curve]):
         votes, own = self._votes, benchmarks.index(column)
         weights = votes.weights * (votes.datasets != votes.datasets[own])
         others = np.flatnonzero(weights)
-        scores = np.array([c.sign * c.values for c in benchmarks]) / votes.units[:, None]
+        scores = np.array([np.where(c.known, c.sign * c.values, np.nan) for c in benchmarks])
+        scores /= votes.units[:, None]
         apart = scores[own] - weights[others] @ scores[others] / (weights.sum() or 1)
         if not len(others) or len(steps := np.diff(apart[np.isfinite(apart)])) < 3:
             return np.inf
