@@ -27,13 +27,3 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app: dashboard}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: workers
-spec:
-  maxUnavailable: 50%
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchExpressions: [{key: app, operator: In, values: [worker-cpu, worker-gpu, worker-train]}]

@@ -37,3 +37,13 @@ patches:
     target: {labelSelector: histopick/worker}
   - path: traits/gpu.yaml
     target: {labelSelector: histopick/gpu}
+
+replacements:
+  - source: {kind: Job, name: worker-cpu, fieldPath: spec}
+    targets: [{select: {kind: ScaledJob, name: worker-cpu}, fieldPaths: [spec.jobTargetRef]}]
+  - source: {kind: Job, name: worker-gpu, fieldPath: spec}
+    targets: [{select: {kind: ScaledJob, name: worker-gpu}, fieldPaths: [spec.jobTargetRef]}]
+  - source: {kind: Job, name: worker-train, fieldPath: spec}
+    targets: [{select: {kind: ScaledJob, name: worker-train}, fieldPaths: [spec.jobTargetRef]}]
+
+configurations: [references.yaml]

@@ -1,5 +1,7 @@
 # A worker for each queued or running job. They are counted in PostgreSQL, because Redis holds
 # only wake-ups and knows nothing of a job that runs. The migration makes the scaler's role.
+# KEDA only adds workers, and each ends by itself once it is idle. Without `gradual`, a change to
+# this file would delete the running ones.
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:
@@ -8,15 +10,16 @@ spec:
   secretTargetRef: [{parameter: connection, name: histopick, key: HISTOPICK_SCALER_URL}]
 ---
 apiVersion: keda.sh/v1alpha1
-kind: ScaledObject
+kind: ScaledJob
 metadata:
   name: worker-cpu
 spec:
-  scaleTargetRef: {name: worker-cpu}
-  minReplicaCount: 1
+  jobTargetRef: {}
   maxReplicaCount: 4
   pollingInterval: 15
-  cooldownPeriod: 300
+  successfulJobsHistoryLimit: 3
+  failedJobsHistoryLimit: 10
+  rollout: {strategy: gradual}
   triggers:
     - type: postgresql
       authenticationRef: {name: scaler}
@@ -25,15 +28,16 @@ spec:
         targetQueryValue: "1"
 ---
 apiVersion: keda.sh/v1alpha1
-kind: ScaledObject
+kind: ScaledJob
 metadata:
   name: worker-gpu
 spec:
-  scaleTargetRef: {name: worker-gpu}
-  minReplicaCount: 0
+  jobTargetRef: {}
   maxReplicaCount: 4
   pollingInterval: 15
-  cooldownPeriod: 300
+  successfulJobsHistoryLimit: 3
+  failedJobsHistoryLimit: 10
+  rollout: {strategy: gradual}
   triggers:
     - type: postgresql
       authenticationRef: {name: scaler}
@@ -42,15 +46,16 @@ spec:
         targetQueryValue: "1"
 ---
 apiVersion: keda.sh/v1alpha1
-kind: ScaledObject
+kind: ScaledJob
 metadata:
   name: worker-train
 spec:
-  scaleTargetRef: {name: worker-train}
-  minReplicaCount: 0
+  jobTargetRef: {}
   maxReplicaCount: 1
   pollingInterval: 15
-  cooldownPeriod: 300
+  successfulJobsHistoryLimit: 3
+  failedJobsHistoryLimit: 10
+  rollout: {strategy: gradual}
   triggers:
     - type: postgresql
       authenticationRef: {name: scaler}

@@ -1,12 +1,12 @@
-# None sets `replicas`: KEDA does, and applying a number would stop the workers above it.
-apiVersion: apps/v1
-kind: Deployment
+# The Jobs that KEDA starts. They are not applied themselves: the kustomization gives them their
+# traits, and copies them into scaling.yaml.
+apiVersion: batch/v1
+kind: Job
 metadata:
   name: worker-cpu
   labels: {histopick/restricted: "true", histopick/stores: "true", histopick/worker: "true"}
+  annotations: {config.kubernetes.io/local-config: "true"}
 spec:
-  selector:
-    matchLabels: {app: worker-cpu}
   template:
     metadata:
       labels: {app: worker-cpu}
@@ -14,7 +14,7 @@ spec:
       containers:
         - name: histopick
           image: histopick-worker
-          args: [worker, --pool, cpu]
+          args: [worker, --idle, "300", --pool, cpu]
           env:
             # torch would otherwise start a thread for every core of the node.
             - name: OMP_NUM_THREADS
@@ -23,14 +23,13 @@ spec:
             requests: {cpu: 2, memory: 4Gi}
             limits: {memory: 16Gi}
 ---
-apiVersion: apps/v1
-kind: Deployment
+apiVersion: batch/v1
+kind: Job
 metadata:
   name: worker-gpu
   labels: {histopick/restricted: "true", histopick/stores: "true", histopick/worker: "true", histopick/gpu: "true"}
+  annotations: {config.kubernetes.io/local-config: "true"}
 spec:
-  selector:
-    matchLabels: {app: worker-gpu}
   template:
     metadata:
       labels: {app: worker-gpu}
@@ -38,19 +37,18 @@ spec:
       containers:
         - name: histopick
           image: histopick-worker
-          args: [worker, --pool, gpu]
+          args: [worker, --idle, "300", --pool, gpu]
           resources:
             requests: {cpu: 4, memory: 16Gi}
             limits: {memory: 48Gi}
 ---
-apiVersion: apps/v1
-kind: Deployment
+apiVersion: batch/v1
+kind: Job
 metadata:
   name: worker-train
   labels: {histopick/restricted: "true", histopick/stores: "true", histopick/worker: "true", histopick/gpu: "true"}
+  annotations: {config.kubernetes.io/local-config: "true"}
 spec:
-  selector:
-    matchLabels: {app: worker-train}
   template:
     metadata:
       labels: {app: worker-train}
@@ -58,7 +56,7 @@ spec:
       containers:
         - name: histopick
           image: histopick-worker
-          args: [worker, --pool, train]
+          args: [worker, --idle, "300", --pool, train]
           resources:
             requests: {cpu: 12, memory: 32Gi}
             limits: {memory: 64Gi}

@@ -47,9 +47,11 @@ def work(
         drain()
         while not stopping.wait(store.settings.poll_seconds):
             drain()
-            if idle_seconds is not None and time.monotonic() - worker.last_busy >= idle_seconds:
-                log.info("No job has come for %g s", idle_seconds)
-                os.kill(os.getpid(), signal.SIGTERM)
+            with busy:  # or a wake-up could start a job that the signal then takes away
+                if idle_seconds is not None and time.monotonic() - worker.last_busy >= idle_seconds:
+                    log.info("No job has come for %g s", idle_seconds)
+                    stopping.set()
+                    os.kill(os.getpid(), signal.SIGTERM)
 
     broker.app.task(name=WAKE_TASK)(drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # ours stays

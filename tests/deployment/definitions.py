@@ -86,9 +86,10 @@ def of_kind(overlay, kind):
 
 def pod_templates(overlay):
     specs = {
-        m["metadata"]["name"]: m["spec"].get("jobTemplate", m)["spec"]
+        m["metadata"]["name"]: m["spec"].get("jobTargetRef")
+        or m["spec"].get("jobTemplate", m)["spec"]
         for m in manifests(overlay)
-        if m["kind"] in ("Deployment", "StatefulSet", "Job", "CronJob")
+        if m["kind"] in ("Deployment", "StatefulSet", "Job", "CronJob", "ScaledJob")
     }
     return {name: spec["template"] for name, spec in specs.items()}
 

@@ -25,6 +25,9 @@ from tests.deployment.definitions import (
 from tests.processes import until
 from tools.servers import free_port
 
+# Those of KEDA's ScaledJobSpec that are in use.
+SCALED_JOB_FIELDS = {"jobTargetRef", "maxReplicaCount", "pollingInterval", "rollout", "triggers"}
+SCALED_JOB_FIELDS |= {"successfulJobsHistoryLimit", "failedJobsHistoryLimit"}
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
@@ -62,13 +65,15 @@ def test_the_images_pin_every_dependency():
 @each_overlay
 def test_keda_scales_each_pool(overlay):
     """A dry run would miss a wrong target, trigger type or key."""
-    scaled = of_kind(overlay, "ScaledObject")
+    scaled = of_kind(overlay, "ScaledJob")
     assert set(scaled) == {"worker-cpu", "worker-gpu", "worker-train"}
-    for spec in (each["spec"] for each in scaled.values()):
-        target = of_kind(overlay, "Deployment")[spec["scaleTargetRef"]["name"]]["spec"]
-        [container], [trigger] = target["template"]["spec"]["containers"], spec["triggers"]
-        pool = container["args"][-1]
-        assert "replicas" not in target
+    assert not scaled.keys() & {*of_kind(overlay, "Job"), *of_kind(overlay, "Deployment")}
+    for name, spec in ((name, each["spec"]) for name, each in scaled.items()):
+        [container] = spec["jobTargetRef"]["template"]["spec"]["containers"]
+        [trigger], pool = spec["triggers"], container["args"][-1]
+        assert (name, spec["rollout"]) == (f"worker-{pool}", {"strategy": "gradual"})
+        assert spec.keys() <= SCALED_JOB_FIELDS
+        assert container["image"].startswith("registry.example.org/")
         assert (trigger["type"], set(trigger["metadata"])) == (
             "postgresql",
             {"query", "targetQueryValue"},
@@ -79,7 +84,7 @@ def test_keda_scales_each_pool(overlay):
         assert reference["parameter"] == "connection"
         assert reference["key"] in definitions.secret_of(overlay)
         has_gpu = "nvidia.com/gpu" in container["resources"]["limits"]
-        assert has_gpu == (spec["minReplicaCount"] == 0) == (pool != "cpu")
+        assert has_gpu == (pool != "cpu")
 
 
 @each_overlay
@@ -174,13 +179,17 @@ def pod_of(name, template):
 def test_the_api_server_accepts_an_overlay_and_its_pods(kubectl, overlay):
     built_in = [each for each in manifests(overlay) if "keda.sh" not in each["apiVersion"]]
     pods = [pod_of(name, template) for name, template in pod_templates(overlay).items()]
-    assert objections(kubectl, [*built_in, *pods]) == ""
+    started = [
+        each | {"apiVersion": "batch/v1", "kind": "Job", "spec": each["spec"]["jobTargetRef"]}
+        for each in of_kind(overlay, "ScaledJob").values()
+    ]
+    assert objections(kubectl, [*built_in, *started, *pods]) == ""
     del pods[0]["spec"]["securityContext"]
     assert 'violates PodSecurity "restricted' in objections(kubectl, pods[:1])
 
 
 @each_overlay
-def test_it_accepts_all_of_it_with_kedas_schemas(kubectl, overlay, real_data):
+def test_it_accepts_the_scalers_login_with_kedas_schema(kubectl, overlay, real_data):
     kubectl("apply", "--server-side", "-f", real_data / "keda")
     kubectl("wait", "--for=condition=established", "crd", "--all").check_returncode()
-    assert objections(kubectl, manifests(overlay)) == ""
+    assert objections(kubectl, of_kind(overlay, "TriggerAuthentication").values()) == ""

@@ -19,7 +19,6 @@ from tests.deployment.definitions import (
     ROOT,
     from_overlay,
     of_kind,
-    pod_templates,
     secret_of,
 )
 from tests.deployment.host import FIRST_TOKEN, hosting
@@ -146,7 +145,7 @@ def as_scaler(host, query):
 
 
 def wanted(host, pool):
-    [trigger] = of_kind("small", "ScaledObject")[f"worker-{pool}"]["spec"]["triggers"]
+    [trigger] = of_kind("small", "ScaledJob")[f"worker-{pool}"]["spec"]["triggers"]
     return as_scaler(host, trigger["metadata"]["query"])
 
 
@@ -161,51 +160,42 @@ def test_the_scaler_may_only_count(host, query):
 
 
 @only_small
-def test_workers_follow_the_scalers_query_from_zero_and_back(host, tiles, tmp_path, home):
-    def states():
-        return [
-            s
-            for (s,) in host.servers.sql(
-                f"SELECT state FROM jobs WHERE run_id = {run.id}", "histopick"
-            )
-        ]
+def test_the_scalers_rule_goes_from_zero_and_back_with_no_job_begun_twice(
+    host, tiles, tmp_path, home
+):
+    most, workers, counts = 2, [], []
+    command = [word.replace("300", "1") for word in host.containers["worker-cpu"].command]
+
+    def scale():
+        """KEDA's default strategy, which starts what the query lacks, and stops nothing."""
+        alive = sum(worker.poll() is None for worker in workers)
+        lacking = max(0, min(wanted(host, "cpu"), most) - alive)
+        workers.extend(
+            host.start("worker-cpu", command, HISTOPICK_POLL_SECONDS="0.2") for _ in range(lacking)
+        )
+        counts.append(alive + lacking)
+        return not counts[-1]
 
     with histopick.Client(host.url, host.token) as client:
         run = client.run("scaled")
         run.set_suite(tiles, {"crc": tiles}, config=SMALL_SAMPLES)
+        *burst, late = sorted(write_dino_run(tmp_path / "run", range(11, 16)).glob("*.pth"))
         assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [0, 0, 0]
-        for file in sorted(write_dino_run(tmp_path / "run", [11, 12, 13]).glob("*.pth")):
+        for file in burst:
             run.log_checkpoint(file)
         run.metrics()  # sends them
-        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [0, 3, 0]
+        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [0, 4, 0]
         run.set_suite(tiles, {"crc": tiles}, config=ON_THE_CPU)
-        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [3, 0, 0]
+        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [4, 0, 0]
 
-        workers = [host.start("worker-cpu") for _ in range(wanted(host, "cpu"))]
-        until(lambda: "running" in states())
-        assert wanted(host, "cpu") == 3
-        grace = pod_templates("small")["worker-cpu"]["spec"]["terminationGracePeriodSeconds"]
-
-        def stop(worker):
-            workers.remove(worker)
-            worker.terminate()
-            assert worker.wait(grace) == 0
-
-        def scale():
-            # Like a ReplicaSet, without regard to which is busy.
-            while len(workers) > wanted(host, "cpu"):
-                stop(workers[-1])
-            return not workers
-
-        pre_empted = until(
-            lambda: next((w for w in workers if "Job started" in w.log.read_text()), None)
-        )
-        stop(pre_empted)
-        assert "Job is queued" in pre_empted.log.read_text()
+        until(lambda: scale() or not wanted(host, "cpu"), 240)
+        run.log_checkpoint(late)  # as the workers are about to leave
+        run.metrics()
         until(scale, 240)
-        assert states() == ["done"] * 3
         assert None not in run.metrics()["crc_f1"]
-    assert host.servers.sql("SELECT sum(losses) FROM jobs", "histopick") == [(0,)]
+    assert (max(counts), {worker.returncode for worker in workers}) == (most, {0})
+    attempts = f"SELECT DISTINCT state, attempt FROM jobs WHERE run_id = {run.id}"
+    assert host.servers.sql(attempts, "histopick") == [("done", 1)]
 
 
 @only_small

@@ -1,10 +1,14 @@
 # Workers. On SIGTERM one hands its job back, in at most a request's time.
-apiVersion: apps/v1
-kind: Deployment  # the target, and not this, says what is patched
+apiVersion: batch/v1
+kind: Job  # the target, and not this, says what is patched
 metadata: {name: worker}
 spec:
+  backoffLimit: 0  # KEDA starts another if there is still work
   template:
+    metadata:
+      annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
     spec:
+      restartPolicy: Never
       terminationGracePeriodSeconds: 60
       containers:
         - name: histopick

@@ -29,10 +29,10 @@ patches:
       - {op: replace, path: /spec/rules/0/host, value: histopick.example.org}
       - {op: replace, path: /spec/tls/0/hosts/0, value: histopick.example.org}
   # Each worker holds two database connections: see the sizing in docs/operations.md.
-  - target: {kind: ScaledObject, name: worker-(cpu|gpu)}
+  - target: {kind: ScaledJob, name: worker-(cpu|gpu)}
     patch: |
       - {op: replace, path: /spec/maxReplicaCount, value: 32}
-  - target: {kind: ScaledObject, name: worker-train}
+  - target: {kind: ScaledJob, name: worker-train}
     patch: |
       - {op: replace, path: /spec/maxReplicaCount, value: 8}
   - target: {labelSelector: histopick/api}
