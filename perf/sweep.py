@@ -27,7 +27,7 @@ def adding_checkpoints(
     client: histopick.Client, folder: Path, tiles: Path, precision: str = "float32"
 ) -> Callable[[], None]:
     """Each call evaluates new weights, on a warm worker."""
-    run, config = client.run(precision), {"precision": precision}
+    run, config = client.run(precision), {"precision": precision, "floor": False}
     run.set_suite(tiles, {"tiles": tiles}, rank_metrics=["rankme", "alpha_req"], config=config)
     files = iter(
         [new_checkpoint(folder, timm_vit()), *(new_checkpoint(folder) for _ in range(2 * ROUNDS))]

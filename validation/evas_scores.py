@@ -109,6 +109,7 @@ def feature_error(file: Path) -> float:
 
 def by_us(files: list[Path], run: str) -> tuple[list[float], float]:
     started, config = time.monotonic(), {"eva": {"steps": STEPS, "patience": PATIENCE}}
+    config["floor"] = False  # eva scores no random weights
     table = histopick.evaluate(
         files, run, None, {"k:eva": files[0].parent / "crc"}, config=config
     ).table

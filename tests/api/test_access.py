@@ -61,6 +61,10 @@ def requests(lab, run):
         "create_token": {"json": {"role": "admin"}},
     }
     runs = {"training": trained, "by-step": lab.add_run("stepwise")}
+    queries = {
+        "get_comparison": {"run": run},
+        "get_losses": {"since": 1, "until": 2, "column": "crc_f1"},
+    }
     found = {}
     for path, operations in lab.http.get("/openapi.json").json()["paths"].items():
         for method, operation in operations.items():
@@ -71,7 +75,7 @@ def requests(lab, run):
                 "method": method.upper(),
                 "url": path.format(**values | {"run_id": own}),
                 **bodies.get(name, {}),
-                **({"params": {"run": run}} if name == "get_comparison" else {}),
+                **({"params": queries[name]} if name in queries else {}),
             }
     return dict(sorted(found.items(), key=lambda item: item[1]["method"] == "DELETE"))
 

@@ -42,7 +42,7 @@ class Host:
             text = text.replace(address, f"127.0.0.1:{port}")
         return text
 
-    def start(self, name, command=None, **changes):
+    def start(self, name, command=None, programs=None, **changes):
         container, self._count = self.containers[name], self._count + 1
         (root := self.folder / f"{name}-{self._count}").mkdir()
         (root / "tmp").mkdir()
@@ -54,7 +54,7 @@ class Host:
             return text.replace("0.0.0.0", "127.0.0.1")
 
         is_api = "histopick-api" in container.image
-        programs = self._api_programs if is_api else Path(sys.executable).parent
+        programs = programs or (self._api_programs if is_api else Path(sys.executable).parent)
         variables = {
             "PATH": f"{programs}:{os.defpath}",
             "HOME": str(root / "tmp"),

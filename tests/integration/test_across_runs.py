@@ -25,7 +25,7 @@ def test_a_folder_of_runs_gets_one_verdict(cli, client, tiles, tmp_path):
     write_run(tmp_path / "sweep/b/seed1", 2, is_blind=True)
     names = ["s-a_1%&", "s-b-seed0", "s-b-seed1"]
     command = ["evaluate", tmp_path / "sweep", "--run", "s", f"--benchmark=crc={tiles}"]
-    assert len(cli(*command, "--dry-run", "--json").json["jobs"]) == 9
+    assert len(cli(*command, "--dry-run", "--json").json["jobs"]) == 9 + 1, "one floor"
     found = cli(*command, "--json").json
     assert (found["recommended"]["run"], found["recommended"]["verdict"]) == ("s-b-seed0", "clear")
     assert sorted(standing["run"] for standing in found["runs"]) == names

@@ -17,6 +17,7 @@ from tools.fixtures.miniatures import (
 
 def new_jobs(cli, run, after=0):
     jobs = cli("job", "list", "--run", run, "--json").json
+    jobs = [job for job in jobs if job["epoch"] is not None]  # without the floor's
     return [(job["epoch"], job["evaluations"], job["attempt"]) for job in jobs[after:]]
 
 
@@ -29,6 +30,7 @@ def test_the_main_job(cli, checkpoints, suite, tmp_path):
         (1, 69),
         (5, 69),
         (9, 69),
+        (None, 45),
     ]
     assert plan["disk_bytes"] > 45 * 224 * 224 * 3
     assert "main [b]" not in cli("run", "list").out
@@ -230,7 +232,7 @@ def test_files_of_another_model_are_refused_and_a_guessed_epoch_is_told(cli, sui
     for name, depth in {"a_1_7.pth": 2, "a_2_8.pth": 2, "b_9.pth": 1}.items():
         torch.save(timm_vit(seed=ord(name[2]), depth=depth).state_dict(), folder / name)
     plan = cli("evaluate", folder, *suite, "--dry-run", "--json", status=1)
-    assert [job["epoch"] for job in plan.json["jobs"]] == [7, 8]
+    assert [job["epoch"] for job in plan.json["jobs"]] == [7, 8, None]
     assert "b_9.pth is a ViT 64 wide and 1 deep" in plan.err
     assert plan.err.count("is taken as epoch") == 1
 

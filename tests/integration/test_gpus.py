@@ -56,7 +56,7 @@ def test_a_gpu_that_fails_stops_its_worker_and_no_job(gpus, home, tmp_path, suit
     assert "GPU 1 cannot be used (CUDA error: uncorrectable ECC" in err
     assert "so the CPU is" not in err
     assert None not in json.loads(out)["table"]["crc_f1"]
-    assert count(home, "jobs WHERE state = 'done' AND losses = 0 AND worker LIKE '%gpu0%'") == 5
+    assert count(home, "jobs WHERE state = 'done' AND losses = 0 AND worker LIKE '%gpu0%'") == 6
     assert len([*gpus.glob("used-0-*")]) == 3, "the probe, and two jobs at a time"
     with closing(sqlite3.connect(home / "histopick.db")) as db:
         assert db.execute("SELECT pool, precision FROM runs").fetchall() == [("gpu", "float16")]

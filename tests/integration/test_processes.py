@@ -33,7 +33,7 @@ def test_after_kill_9_the_same_command_finishes_with_the_same_scores(tmp_path, c
         finish(process, -signal.SIGKILL)
     resumed = json.loads(finish(start(*command, home=home))[0])
     assert (resumed["table"], resumed["picks"]) == (unbroken["table"], unbroken["picks"])
-    assert (count(home, "jobs"), count(home, "results")) == (3, 12)
+    assert (count(home, "jobs"), count(home, "results")) == (4, 13)
 
 
 def test_two_commands_share_a_home_and_outlive_a_dead_child(home, checkpoints, suite):
@@ -41,7 +41,7 @@ def test_two_commands_share_a_home_and_outlive_a_dead_child(home, checkpoints, s
     os.kill(until(lambda: children(first) + children(second))[0], signal.SIGKILL)
     a, b = (json.loads(finish(process)[0]) for process in (first, second))
     assert a["table"] == b["table"]
-    assert (count(home, "results"), count(home, "jobs WHERE losses = 1")) == (12, 1)
+    assert (count(home, "results"), count(home, "jobs WHERE losses = 1")) == (13, 1)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])

@@ -31,7 +31,8 @@ def test_python_has_the_commands_dry_run_and_watch(cli, client, checkpoints, til
     monkeypatch.setattr(watching, "POLL_SECONDS", 0.05)
     options = {"run": "ways", "benchmarks": {"crc": tiles}, "client": client}
     plan = histopick.evaluate(checkpoints, dry_run=True, **options)
-    assert ([job.epoch for job in plan.jobs], client.api.own_run("ways")) == ([1, 5, 9], None)
+    assert [job.epoch for job in plan.jobs] == [1, 5, 9, None]
+    assert client.api.own_run("ways") is None
     watched = histopick.evaluate(checkpoints, watch=True, idle=0, **options)
     assert histopick.evaluate(checkpoints, dry_run=True, **options).jobs == []
     assert cli("evaluate", checkpoints, "--run", "ways", "--json").json["table"] == watched.table

@@ -34,11 +34,11 @@ def test_shards_may_be_killed_and_overlap_and_are_gathered_whole(
 
     first = written()
     assert "Shard 0/1 had 6 checkpoints" in cli(*gather, "--shard", "0/1").out
-    assert len(written()) == 6 * 4
+    assert len(written()) == 6 * 4 + 1, "one is the floor"
     assert first.items() <= written().items(), "nothing is computed twice"
     assert "had 0 checkpoints" in cli(*gather, "--shard", "7/8").out
 
-    lost, damaged, *_ = sorted(written())
+    lost, damaged, *_ = sorted(p for p in written() if len([*p.parent.iterdir()]) == 4)
     lost.unlink()
     damaged.write_bytes(damaged.read_bytes()[:-30])
     with monkeypatch.context() as patch:  # the shards have noted each file's digest
@@ -46,9 +46,9 @@ def test_shards_may_be_killed_and_overlap_and_are_gathered_whole(
         gathered = cli(*gather, "--run", "gathered", "--json")
     assert "has 22 of 24 results" in gathered.err
     assert f"{damaged} is damaged" in gathered.err
-    assert count(client.api.home, "jobs WHERE decisive") == 1
+    assert count(client.api.home, "jobs WHERE decisive OR checkpoint_id IS NULL") == 1
     whole = json.loads(finish(start(*sweep, "--json", home=tmp_path / "whole"))[0])
-    for field in ("table", "recommended", "picks", "warnings"):
+    for field in ("table", "recommended", "picks", "warnings", "explanation"):
         assert gathered.json[field] == whole[field]
     assert any(whole["table"]["held_out_other_auc"])
 

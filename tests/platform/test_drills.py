@@ -60,7 +60,9 @@ def log(run, tmp_path):
 
 
 def jobs(platform, run, columns="state"):
-    return platform.sql(f"SELECT {columns} FROM jobs WHERE run_id = {run.id} ORDER BY id")
+    """Without the floor's, which only the first run has."""
+    own = f"run_id = {run.id} AND title NOT LIKE '%random weights'"
+    return platform.sql(f"SELECT {columns} FROM jobs WHERE {own} ORDER BY id")
 
 
 def until_running(platform, run):

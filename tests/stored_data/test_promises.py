@@ -100,7 +100,9 @@ def test_other_models_sites_and_continued_runs_open(expected):
             run = client.run(name, create=False)
             jobs = client.api.jobs(run.id)
             run.set_suite()
-            assert (scores(run.metrics()), client.api.jobs(run.id)) == (table, jobs)
+            new = client.api.jobs(run.id)[len(jobs) :]
+            assert scores(run.metrics()) == table
+            assert {job.epoch for job in new} <= {None}, "only the floor is new"
         features = histopick.encoders.load("copied@1")(IMAGE).detach()
         np.testing.assert_allclose(features, expected["features"], atol=1e-4)
         train_here(client.api, "begun")
@@ -117,7 +119,8 @@ def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
         selection = histopick.evaluate(
             folder / "copied", "r", None, benchmarks, results=folder / "results", client=client
         )
-        assert (scores(selection.table), client.api.jobs()) == (expected["others"]["copied"], [])
+        assert scores(selection.table) == expected["others"]["copied"]
+        assert [job.epoch for job in client.api.jobs()] == [None], "only the floor is new"
 
 
 @pytest.mark.parametrize("has_its_files", [True, False])
@@ -149,7 +152,7 @@ def test_scores_that_rested_on_a_leak_or_a_wrong_guess_are_computed_again(
     assert now["plain"].protocol.data == before["plain"].data
     assert {each.protocol.encoder.heads for each in now.values()} == {4}
     assert best.weights == expected["weights"]
-    assert count(home, "results") == 6
+    assert count(home, "results") == 9, "three old, three new, and their floors"
     assert all(why in caplog.text for why in ("heads = 4", "6 patients or slides", "`patient_id`"))
 
 

@@ -162,7 +162,7 @@ def test_what_is_no_set_of_runs(rows):
 def test_a_plot_has_each_run_and_its_bands(rows, tmp_path):
     selection = histopick.select(rows.assign(crc_f1_stderr=0.01))
     [panel] = selection.plot(tmp_path / "a.svg").spec["concat"]
-    assert [p["high"] - p["value"] for p in panel["data"]["values"]] == pytest.approx(
+    assert [p["high"] - p["value"] for p in panel["layer"][0]["data"]["values"]] == pytest.approx(
         [0.0196] * 30, rel=1e-4
     )
     assert {*LEVELS, "crc_f1"} < {*ElementTree.parse(tmp_path / "a.svg").getroot().itertext()}

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from urllib.parse import unquote
 
 import httpx2
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
+import histopick
 from histopick import errors
 from histopick._utils.devices import Device
 from histopick._utils.environment import Environment
@@ -28,7 +29,7 @@ from histopick.errors import (
     NotFoundError,
     UnavailableError,
 )
-from histopick.schemas.common import DETAIL_HEADER, Parts, from_reply
+from histopick.schemas.common import DETAIL_HEADER, VERSION_HEADER, Parts, from_reply
 from histopick.schemas.settings import Pool
 
 if TYPE_CHECKING:
@@ -136,14 +137,15 @@ class Connection:
         return self.retrying(once) if retry else once()
 
     def fetch(self, model: type[M], method: str, path: str, body: BaseModel | None = None) -> M:
-        return from_reply(model, self.send(method, path, body).json())
+        return _parsed(model, reply := self.send(method, path, body), reply.json())
 
     def pages(self, model: type[M], path: str, **filters: Any) -> Iterator[M]:
         params = {key: value for key, value in filters.items() if value is not None}
         after = -1
         while after is not None:
-            page = self.send("GET", path, params={**params, "after": after, "limit": 1000}).json()
-            yield from (from_reply(model, item) for item in page["items"])
+            reply = self.send("GET", path, params={**params, "after": after, "limit": 1000})
+            page = reply.json()
+            yield from (_parsed(model, reply, item) for item in page["items"])
             after = page["next"]
 
     @contextmanager
@@ -205,7 +207,28 @@ def _error(response: httpx2.Response) -> HistopickError:
         return kind(unquote(response.headers.get(DETAIL_HEADER, "")) or detail)
     problem = response.json()
     kind = NoSuchRunError if problem.get("type") == NoSuchRunError.problem_type else kind
-    return kind(problem["detail"])
+    is_not_understood = status in (405, 422) or problem["detail"] == response.reason_phrase
+    advice = is_not_understood and _what_to_upgrade(response)
+    return kind(f"{problem['detail']} {advice}" if advice else problem["detail"])
+
+
+def _parsed(model: type[M], response: httpx2.Response, document: Any) -> M:
+    try:
+        return from_reply(model, document)
+    except ValidationError:
+        if advice := _what_to_upgrade(response):
+            raise HistopickError(f"The server's answer was not understood. {advice}") from None
+        raise
+
+
+def _what_to_upgrade(response: httpx2.Response) -> str | None:
+    """Name the older side, if they are of different releases. Up to 0.2.0, servers did not say."""
+    theirs, ours = response.headers.get(VERSION_HEADER, "0.2.0 or earlier"), histopick.__version__
+    server, client = ([*map(int, re.findall(r"\d+", text)[:2])] for text in (theirs, ours))
+    if server == client:
+        return None
+    older = "the server" if server < client else "histopick here"
+    return f"The server runs histopick {theirs}, and this is {ours}. Upgrade {older}."
 
 
 @dataclass(frozen=True)

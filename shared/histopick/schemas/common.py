@@ -18,6 +18,7 @@ MAX_ID = 2**31 - 1
 Axis = Literal["epoch", "step"]
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
+VERSION_HEADER = "X-Histopick-Version"
 DETAIL_HEADER = "X-Problem-Detail"  # for the answer to HEAD, which has no body
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Epoch = Annotated[int, Field(ge=0, le=MAX_EPOCH)]

@@ -22,6 +22,7 @@ from histopick.workflows.planning import RunPlan
 
 USUALLY_MEASURED = 11  # checkpoints, under `--budget auto`
 WORKER_START_SECONDS, JOB_SECONDS = 8, 0.5  # importing torch; loading, fitting a head and saving
+Scored = set[tuple[str | None, str]]  # weights, and a protocol
 
 
 class PlannedJob(BaseModel):
@@ -44,7 +45,8 @@ class DryRun(BaseModel):
 
 def estimate_cost(plans: Iterable[RunPlan], workers: int, results: Path | None) -> DryRun:
     """List the jobs of all the runs, and add up their time and disk space."""
-    runs = {plan.name: _estimate_run(plan, workers, results) for plan in plans}
+    floors: Scored = set()  # which the runs share
+    runs = {plan.name: _estimate_run(plan, workers, results, floors) for plan in plans}
     first, *others = runs.values()
     if not others:
         return first
@@ -62,7 +64,7 @@ def estimate_cost(plans: Iterable[RunPlan], workers: int, results: Path | None) 
     )
 
 
-def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
+def _estimate_run(plan: RunPlan, workers: int, results: Path | None, floors: Scored) -> DryRun:
     draft, scan, run = plan.draft, plan.scan, plan.existing
     api, settings, manifests = draft.api, draft.suite.settings(), draft.manifests()
     pool, repeats = (run and run.pool) or _default_pool(api), run.repeats if run else None
@@ -79,7 +81,7 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
     seconds += sum(map(draft.packer.seconds_to_pack, draft.samples.values()))
     last = epochs[-1].update if epochs and settings.floor else None
     floor = last.reading.floor(last.file) if last and last.reading else None
-    scored |= {(floor, protocol) for protocol in (run.floor_protocols if run else ())}
+    scored |= floors | {(floor, protocol) for protocol in (run.floor_protocols if run else ())}
     if results:
         digests = filter(None, [floor, *(saved.update.weights for saved in epochs)])
         found = {(w, protocol) for w in digests for protocol in ResultFiles(results).protocols(w)}
@@ -103,6 +105,7 @@ def _estimate_run(plan: RunPlan, workers: int, results: Path | None) -> DryRun:
         ]
         subjects.append((saved.update.weights, saved.epoch, saved.file.label, wanted))
     if floor:
+        floors |= {(floor, protocol) for protocol in voters}
         subjects.append(
             (floor, None, "random weights", [e for e in evaluations if e.protocol_digest in voters])
         )

@@ -15,7 +15,9 @@ from sqlalchemy import func, select
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+import histopick
 from histopick.errors import UnavailableError
+from histopick.schemas.common import VERSION_HEADER
 from histopick.schemas.jobs import POOLS
 from histopick_store.logs import log, request_id
 from histopick_store.models import Blob, Job
@@ -78,7 +80,8 @@ class Observer:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["x-request-id"] = identifier
+                own = {"x-request-id": identifier, VERSION_HEADER: histopick.__version__}
+                MutableHeaders(scope=message).update(own)
             await send(message)
 
         try:

@@ -140,7 +140,7 @@ def _within(value: float, low: float, high: float, label: str = "") -> Spec:
 def _floor_lines(floors: list[Spec], **channels: Spec) -> list[Spec]:
     """Draw each score of random weights as a level line."""
     data, place = {"values": floors}, {"y": {"field": "value", "type": "quantitative"}}
-    text = {"type": "text", "x": 3, "dy": -6, "align": "left", "fontSize": 10, "color": INK}
+    text = {"type": "text", "x": 3, "dy": -6, "align": "left", "fontSize": 11, "color": INK}
     return (
         [
             {
