@@ -50,7 +50,7 @@ def test_jobs_and_scores_outlive_an_upgrade(released, api_programs, tmp_path, ho
         return subprocess.check_output([released / command[0], *command[1:]], env=variables)
 
     tiles = write_class_folders(tmp_path / "tiles", patient="")
-    *files, later = sorted(write_dino_run(tmp_path / "run", range(1, 6)).glob("*.pth"))
+    *files, later = sorted(write_dino_run(tmp_path / "run", range(1, 9)).glob("*.pth"))
     with hosting(from_compose(), from_compose(), tmp_path, api_programs) as host:
         host.run("migrate", programs=released)
         old = [host.start(name, programs=released) for name in SERVICES]
@@ -78,7 +78,7 @@ def test_jobs_and_scores_outlive_an_upgrade(released, api_programs, tmp_path, ho
         until(lambda: {*jobs()} <= {"done", "failed"})
         assert ({*jobs()}, {*before} < {*results()}) == ({"done"}, True)
         answer = old_client("histopick", "evaluate", later, "--run", "old", "--json")
-        assert [score > 0 for score in json.loads(answer)["table"]["crc_f1"]] == [True] * 5
+        assert [score > 0 for score in json.loads(answer)["table"]["crc_f1"]] == [True] * 8
 
         monkeypatch.setattr(histopick, "__version__", "0.1.0")
         with (
