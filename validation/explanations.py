@@ -77,7 +77,9 @@ def flat_run(case: tuple[int, int]) -> tuple[BenchmarkQuality, np.ndarray]:
     )
     columns = {"probe_f1": scores} | noise_columns("probe_f1", scores, resampled, repeated)
     table = as_table({"epoch": np.arange(CHECKPOINTS)} | columns)
-    column = table.columns["probe_f1"] = replace(table.columns["probe_f1"], resampled=resampled)
+    column = table.columns["probe_f1"] = replace(
+        table.columns["probe_f1"], resampled=resampled, repeated=repeated
+    )
     return quality_of(Curves(table), column), scores
 
 

@@ -6,13 +6,14 @@ from pydantic import BaseModel, Field, computed_field
 
 from histopick.schemas.common import Axis
 
+Needed = Literal["patients", "repeats", "checkpoints", "difficulty"]
 Quality = Literal["informative", "noise", "saturated", "too_few_checkpoints"]
 
 
 class Remedy(BaseModel):
     """What would help a benchmark most."""
 
-    more: Literal["patients", "repeats", "checkpoints", "difficulty"]
+    more: Needed
     times: int | None = Field(None, description="As many patients or repeats as now.")
     noise: float | None = Field(None, description="What the noise would then be.")
     text: str

@@ -7,7 +7,8 @@ from statistics import NormalDist
 import numpy as np
 
 from histopick._utils.arrays import Array
-from histopick.schemas.explanations import BenchmarkQuality, Quality, Remedy
+from histopick._utils.text import listed
+from histopick.schemas.explanations import BenchmarkQuality, Needed, Quality, Remedy
 from histopick.selection.curves import LEAST_POINTS, Curve, Curves
 from histopick.selection.recommendation import LEAST_GAIN
 from histopick.selection.votes import ceiling_of, scale_of
@@ -21,6 +22,7 @@ SURELY, LEAST_RATIO = 0.1, 0.4  # that quantile of the signal must exceed that s
 # Shares of the ceiling. What shows nothing this near to it has no room to, nor has what is nearer.
 NEAR_THE_CEILING, AT_THE_CEILING = 0.025, 0.01
 MOST_TIMES = 16  # as much data, that is worth advising
+LARGE_PART = 0.25  # of the variance
 DRAWS, MOST_POINTS = 400, 100
 
 
@@ -68,31 +70,32 @@ def _lowest_late(curve: Curve, epochs: Array) -> float:
 
 
 def _more_data(column: Column, rows: Array, known: float, scatter: float, signal: float) -> Remedy:
-    """Shrink the larger part of the variance, until the noise is half the signal if it can be."""
+    """Shrink the large parts of the variance, until the noise is half the signal if it can be."""
     total = known + scatter
-    if column.resampled is not None:
-        shared = deviations(column.resampled[:, rows], column.values[rows])
-        sampled = min(known, paired_variance(shared))
-    else:
-        sampled = 0 if column.replicates and column.stderr is None else known or total
-    # What differs between checkpoints for no known reason is the head's luck, or the training's.
-    is_of_patients = sampled >= total / 2
-    part = sampled if is_of_patients else total - sampled
-    wanted = max((signal / 2) ** 2 - (total - part), part / MOST_TIMES, (total - part) / 2)
-    times = max(2, math.ceil(part / wanted - 1e-9))
-    if not is_of_patients and scatter > known:
+    parts = _parts_of(column, rows, known or total)
+    if not (large := [name for name in parts if parts[name] >= LARGE_PART * total]):
         text = (
             "Most of its noise is scatter from one checkpoint to the next, and not the test set's. "
             "More repeats of the head may help, or scoring an average of checkpoints."
         )
         return Remedy(more="repeats", text=text)
-    if not is_of_patients:
-        part = known - sampled
-    noise = math.sqrt(total - part + part / times)
-    what = "test patients" if is_of_patients else "repeats"
+    rest = total - (part := sum(parts[name] for name in large))
+    wanted = max((signal / 2) ** 2 - rest, part / MOST_TIMES, LARGE_PART * rest)
+    times = max(2, round(part / wanted))
+    noise, what = math.sqrt(rest + part / times), listed(large).replace("patients", "test patients")
     text = (
         f"About {times} times as many {what} would cut its noise from {math.sqrt(total):.2g} to "
         f"{noise:.2g}{'' if known else ', if that comes from the test set'}."
     )
-    more = "patients" if is_of_patients else "repeats"
-    return Remedy.model_validate({"more": more, "times": times, "noise": noise, "text": text})
+    return Remedy(more=max(large, key=parts.__getitem__), times=times, noise=noise, text=text)
+
+
+def _parts_of(column: Column, rows: Array, variance: float) -> dict[Needed, float]:
+    """Split a variance into what the test set's luck causes, and what that of the heads does."""
+    sampled = variance
+    if column.resampled is not None and column.repeated is not None:
+        shared = deviations(column.resampled[:, rows], column.values[rows])
+        sampled = min(variance, paired_variance(shared))
+    elif column.replicates and column.stderr is None:
+        sampled = 0
+    return {"patients": sampled, "repeats": variance - sampled}

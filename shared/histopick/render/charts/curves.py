@@ -133,8 +133,8 @@ def _floor_under(floor: float, values: Sequence[float]) -> Spec:
 
 
 def _within(value: float, low: float, high: float, label: str = "") -> Spec:
-    arrow = " ▾" if value < low else " ▴" if value > high else ""
-    return {"value": float(np.clip(value, low, high)), "label": f"random{label}{arrow}"}
+    side = " (further below)" if value < low else " (further above)" if value > high else ""
+    return {"value": float(np.clip(value, low, high)), "label": f"random{label}{side}"}
 
 
 def _floor_lines(floors: list[Spec], **channels: Spec) -> list[Spec]:
@@ -301,7 +301,7 @@ def runs_figure(series: list[Series]) -> tuple[Spec, list[str]]:
     if any(set(own.picks.values()) - {_recommended(own)} for own in series):
         notes.append("A dot marks one of the paper's picks.")
     if any(own.floor is not None for own in series):
-        notes.append("A dashed line is the score of random weights. With ▾, it lies further below.")
+        notes.append("A dashed line is the score of random weights.")
     if grey:
         notes.append(f"Of {len(runs)} runs, the {len(grey)} with the lowest scores are grey.")
     if (more := len(by_panel) - MOST_METRICS) > 0:
