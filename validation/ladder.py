@@ -3,7 +3,7 @@
 Each step replaces more of `facebook/dinov2-small`'s patch tokens with their tile's mean token. A
 token that is lost on one step stays lost on the next, so no step holds more than the one above.
 On the last, a decoder has little but the pixels. `paper` as an argument runs that decoder, much
-shortened, in place of the light one.
+shortened and with one seed, in place of the light one.
 """
 
 import sys
@@ -32,7 +32,7 @@ CROP = 448  # of each image, so that all its tokens fit in memory
 SHORTENED = {"width": 8, "epochs": 40, "batch": 4, "overlap": 0, "learning_rate": 5e-3}
 IS_PAPER = "paper" in sys.argv
 SETTINGS = NucleiSettings(decoder="paper" if IS_PAPER else "light", crop=CROP, paper=SHORTENED)
-LOST, SEEDS = (0, 0.2, 0.4, 0.6, 0.8, 1), range(3)
+LOST, SEEDS = (0, 0.2, 0.4, 0.6, 0.8, 1), range(1 if IS_PAPER else 3)
 
 
 class Damaged(Encoder):

@@ -8,7 +8,7 @@ from histopick.selection.curves import Curves
 from histopick.selection.signal import quality_of
 from validation.simulation import as_table
 
-FIRST_SEED = 80_000
+FIRST_SEED = 100_000
 # Each takes the time from 0 to 1, and a place in it. The first two are level after a quarter.
 SHAPES = {
     "level": lambda time, at: 0 * time,

@@ -4,7 +4,7 @@ import shlex
 
 from histopick._utils.reporting import is_among
 from histopick._utils.text import number, truncated_list
-from histopick.schemas.explanations import Explanation
+from histopick.render import Explanation
 from histopick.schemas.selections import Pick, Selection
 from histopick.selection.summary import (
     OF_LOSSES,
@@ -66,6 +66,8 @@ def print_explanation(explanation: Explanation) -> None:
         say()
         print_table(*lost_parts(explanation))
         say(f"\n{OF_LOSSES}")
+    if caveats := explanation.caveats():
+        say("\n" + "\n".join(caveats), "yellow")
 
 
 def _print_run(selection: Selection, summary: Summary) -> None:

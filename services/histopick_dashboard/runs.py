@@ -74,7 +74,10 @@ async def run(visit: Visit, run_id: int, choices: Choices) -> Response:
     )
     roles, losses = selection.columns.items(), Losses()
     if selection.explanation and (query := selection.losses_query()):
-        losses = await visit.get(Losses, f"/runs/{run_id}/losses", **query)
+        try:
+            losses = await visit.get(Losses, f"/runs/{run_id}/losses", **query)
+        except HTTPException as error:
+            selection.warn_of_unread_losses(error.detail)
         selection.explanation.losses = losses
     return visit.page(
         "run.html",

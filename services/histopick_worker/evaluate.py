@@ -142,6 +142,8 @@ def model_of(
         warnings = checkpoint.reading.warnings(protocol.encoder)
     branch = checkpoint.chosen(protocol.branch)
     if isinstance(branch.outline, Features):
+        if job.checkpoint_id is None:
+            raise HistopickError(f"{label} holds features, so it has no floor. Set floor = false.")
         return branch.load(), warnings, label
     if job.checkpoint_id is None:
         branch, warnings, label = untrained(branch.outline), [], "Random weights"

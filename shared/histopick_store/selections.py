@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from histopick.schemas.common import Notice
-from histopick.schemas.jobs import STOPPED_STATES
+from histopick.schemas.jobs import EVALUATING, STOPPED_STATES
 from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOptions, WorkDone
 from histopick.selection.advice import WHILE_PROVISIONAL
 from histopick.selection.selecting import make_selection
@@ -29,7 +29,7 @@ def selection_of(
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
     selection.stopped, selection.work = _stopped(db, run), work_done(db, run)
     _vet_files(db, run, selection)
-    selection.notices += _caveats(run, selection)
+    selection.notices += [*_caveats(run, selection), *_of_the_floor(db, run)]
     return selection
 
 
@@ -100,6 +100,17 @@ def _caveats(run: Run, selection: Selection) -> Iterator[Notice]:
                 "benchmark scores. Raise --budget.",
             )
         )
+
+
+def _of_the_floor(db: Session, run: Run) -> Iterator[Notice]:
+    """Tell of an unfinished floor, lest silence be taken for a lead over random weights."""
+    jobs = select(Job).filter_by(run_id=run.id, checkpoint_id=None).where(Job.kind.in_(EVALUATING))
+    jobs = jobs.where(Job.state != "done").order_by(Job.id)
+    if stopped := db.scalar(jobs.where(Job.state.in_(STOPPED_STATES)).limit(1)):
+        why = f"job {stopped.id} {'failed' if stopped.error else 'was cancelled'}"
+        yield Notice("no_floor", f"Random weights lack a score to compare with, since {why}.")
+    elif db.scalar(jobs.limit(1)):
+        yield Notice("no_floor", "Random weights are still to be scored.", "note")
 
 
 def latest_advice(run: Run, provisional: bool) -> Advice | None:

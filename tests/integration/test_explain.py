@@ -17,6 +17,7 @@ from histopick_local import create_app
 from histopick_store import access, gc
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
+from tests.notices import notices
 from tools.fixtures.miniatures import write_dino_run, write_tile
 
 
@@ -48,7 +49,14 @@ def test_the_floor_is_scored_once_for_an_architecture_and_is_no_row(cli, client,
     assert floor["above_random"] is False
     assert text.index("random weights on any benchmark") < text.index("Use epoch 1")
 
-    evaluate("ccc", depth=1)
+    (config := tmp_path / "c.toml").write_text("floor = false")
+    evaluate("ccc", "--in-place", "--config", config, depth=1)
+    assert floor_jobs("ccc") == []
+    (tmp_path / "ccc").rename(tmp_path / "moved")
+    (run := client.run("ccc")).set_suite(config={"floor": True})
+    run.wait()
+    assert (floor_jobs("ccc"), "no_floor" in notices(run.select())) == (["failed"], True)
+    cli("evaluate", tmp_path / "moved", "--run", "ccc")
     assert floor_jobs("ccc") == ["done"]
 
 
@@ -86,7 +94,7 @@ def test_a_class_that_was_lost_is_named_and_its_tiles_are_shown(cli, client, tmp
     )
     sentence = f"Since epoch {selection.recommended.epoch}, crc loses most on <b>muscle."
     explained = cli("explain", "lost", "--json").json
-    assert explained["changes"] == [sentence]
+    assert explained["changes"][0] == sentence
     assert explained["benchmarks"]["crc_f1"]["random_weights"] is None
     assert explained["losses"]["parts"][0]["change"] == pytest.approx(-0.5, abs=0.15)
     assert sentence in cli("explain", "lost").out
@@ -104,3 +112,10 @@ def test_a_class_that_was_lost_is_named_and_its_tiles_are_shown(cli, client, tmp
         pixels = np.array(Image.open(io.BytesIO(browser.get(link).content)))
         assert pixels.mean(axis=(0, 1)).argmax() == 1, "muscle is green"
     assert browser.get(links[0].rpartition("/")[0] + "/240.jpg").status_code == 404
+
+    for blob in client.api.home.glob("blobs/*/*/*"):
+        blob.unlink()
+    without = client.run("lost").select()
+    assert without.recommended == selection.recommended
+    assert "unread_losses" in notices(without)
+    assert "could not be looked up" in browser.get(f"/runs/{client.run('lost').id}").text

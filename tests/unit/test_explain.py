@@ -60,6 +60,13 @@ def test_only_what_moves_after_the_first_rise_is_informative(shape, least, most)
     assert least <= sum(judged(shape, 20, False, n)["informative"] for n in range(30)) <= most
 
 
+def test_what_is_level_after_a_quarter_of_the_steps_has_no_signal():
+    steps = np.array([*2 ** np.arange(11), *range(10_000, 100_001, 10_000)])
+    for level in (0.3, 0.7, 0.8):
+        table = {"step": steps, "a_f1": level * (steps / 1000).clip(max=1) ** 0.2}
+        assert histopick.explain(table).benchmarks["a_f1"].verdict == "noise"
+
+
 def test_a_few_scores_with_no_error_get_no_verdict_and_several_runs_no_explanation():
     few = {name: column[::10] for name, column in TABLE.items()}
     found = histopick.explain(few).benchmarks
@@ -71,9 +78,10 @@ def test_a_few_scores_with_no_error_get_no_verdict_and_several_runs_no_explanati
 
 def test_a_collapse_is_named_in_place_of_the_stains():
     table = TABLE | {"stain_stability": 1 - 0.8 * TIME, "rankme": np.full(40, 8.7)}
-    assert "stain" in histopick.explain(table).changes[0]
-    selection = histopick.select(table | {"rankme": np.where(TIME < 0.8, 8.7, 1.3)})
-    [change] = selection.explanation.changes
+    assert "stain" in histopick.explain(table).changes[-1]
+    table |= {"lidar": np.where(TIME < 0.1, 30, 12), "rankme": np.where(TIME < 0.8, 8.7, 1.3)}
+    change, decline = (selection := histopick.select(table)).explanation.changes
+    assert "moving_f1 by 0.07" in decline
     assert "rankme went from 8.7 to 1.3" in change
     assert selection.recommended.reason.endswith(change)
 

@@ -213,7 +213,8 @@ def _read(path: Path, options: ReadOptions, is_private: bool) -> Checkpoint:
     if (options.model or options.key) and not (is_private or canonical.AVERAGE_OF in origin):
         notes.append("This file describes its own model, so --model and --key are not used.")
     held = sorted({"student", "teacher"} & checkpoint.branches.keys())
-    reading = Reading.of({"notes": notes, "branches": held}, _architectures(checkpoint.branches))
+    stated = {"notes": notes, "branches": held, "holds_features": is_features(path.name)}
+    reading = Reading.of(stated, _architectures(checkpoint.branches))
     return replace(
         checkpoint, reading=reading, **stored_in(Container({}, fields), options.version)._asdict()
     )

@@ -20,11 +20,10 @@ from histopick.encoders.architecture import Architecture, ModelSpec
 from histopick.encoders.base import Tensors
 from histopick.encoders.weights import Branch, EncoderWeights
 from histopick.errors import InputError
-from histopick.schemas.readings import READER_VERSION, ReadOptions
+from histopick.schemas.readings import RANDOM_VERSION, READER_VERSION, ReadOptions
 from histopick.schemas.training import ModelSettings
 
 AVERAGING_VERSION = 2  # raise it when the same files would give another average, or none
-RANDOM_VERSION = 2  # and this when an architecture would get other random weights
 LEAST_LIKENESS = 0.3  # a cosine. Weights from other initialisations have about 0
 
 

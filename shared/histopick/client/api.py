@@ -14,7 +14,7 @@ from histopick._utils.files import Memo, cache_of, scratch_folder
 from histopick._utils.reporting import Reporter
 from histopick._utils.text import truncated_list
 from histopick.client.connection import Connection, Transfers
-from histopick.errors import ConflictError, NotFoundError, UnavailableError
+from histopick.errors import ConflictError, HistopickError, NotFoundError, UnavailableError
 from histopick.schemas.common import Named, from_reply
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
 from histopick.schemas.explanations import Losses
@@ -143,8 +143,11 @@ class Api:
         selection = self.http.fetch(Selection, "POST", "/selections", request)
         run = self.run(selection.run).id if request.others and selection.run else request.run
         if selection.explanation and (query := selection.losses_query()):
-            reply = self.http.send("GET", f"/runs/{run}/losses", params=query)
-            selection.explanation.losses = from_reply(Losses, reply.json())
+            try:
+                reply = self.http.send("GET", f"/runs/{run}/losses", retry=False, params=query)
+                selection.explanation.losses = from_reply(Losses, reply.json())
+            except HistopickError as error:  # the answer needs no blob, so it stands
+                selection.warn_of_unread_losses(error)
         # A server checks only the files that its own program named.
         for epoch in sorted(
             {c.epoch for c in selection.choices().values() if c.file and c.weights}

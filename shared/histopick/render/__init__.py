@@ -73,10 +73,19 @@ class Selection(selections.Selection):
 
 
 class Explanation(explanations.Explanation):
+    provisional: bool = False
+    warnings: list[str] = []  # of its selection
+
+    def caveats(self) -> list[str]:
+        due = ["Provisional: scores are still due, so no class or site is named yet."]
+        return [*(f"Warning: {warning}" for warning in self.warnings), *due * self.provisional]
+
     def __repr__(self) -> str:
         header, rows = qualities(self)
         alarm = [*filter(None, [self.alarm])]
-        return _paragraphs(alarm, _aligned([header, *rows]), remedies(self), what_changed(self))
+        return _paragraphs(
+            alarm, _aligned([header, *rows]), remedies(self), what_changed(self), self.caveats()
+        )
 
     def __str__(self) -> str:
         return repr(self)

@@ -56,7 +56,7 @@ class Mistake(BaseModel):
 
 class Losses(BaseModel):
     parts: list[Loss] = Field([], description="The largest first.")
-    sentences: list[str] = []
+    sentences: list[str] = Field([], description="One for each benchmark, in that order.")
     mistakes: list[Mistake] = Field([], description="A few, of the benchmarks that surely lost.")
 
 
@@ -66,14 +66,17 @@ class Explanation(BaseModel):
     final_epoch: int
     benchmarks: dict[str, BenchmarkQuality] = Field(description="Those that vote.")
     alarm: str | None = Field(None, description="If it is not surely above random weights.")
-    collapse: str | None = Field(None, description="If the rank metrics show one since.")
+    collapse: str | None = Field(None, description="If the rank metrics show one.")
+    decline: str | None = Field(None, description="The benchmarks that have surely got worse.")
     diagnoses: list[str] = Field([], description="What else may explain a decline.")
     losses: Losses = Field(Losses(), description="The registry has them, at /runs/ID/losses.")
 
     @computed_field(description="What changed by the last checkpoint.")  # type: ignore[prop-decorator]
     @property
     def changes(self) -> list[str]:
-        return [*filter(None, [self.collapse]), *self.losses.sentences, *self.diagnoses]
+        return [
+            *filter(None, [self.collapse, *self.losses.sentences, self.decline, *self.diagnoses])
+        ]
 
     def floors(self) -> dict[str, float]:
         known = ((name, own.random_weights) for name, own in self.benchmarks.items())

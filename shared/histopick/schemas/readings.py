@@ -16,6 +16,7 @@ from histopick.schemas.settings import EncoderSettings
 # A run keeps the version that it began with, so that its files keep their digests.
 # Version 1 takes no settings from the file itself, or from its trainer's config.
 READER_VERSION = 2
+RANDOM_VERSION = 2  # raise it when an architecture would get other random weights
 Settings = Annotated[dict[FileName, JsonValue], Field(max_length=20)]
 Condition = Literal["unchanged", "changed", "gone", "out_of_sight"]
 PathText = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]+$")]
@@ -65,6 +66,7 @@ class Reading(ModelChoice):
         None, max_length=4096, description="Of an adapter: the file it adapts."
     )
     branches: list[Literal["student", "teacher"]] = Field([], description="Those that it holds.")
+    holds_features: bool = Field(False, description="It is a file of features, with no model.")
     is_bfloat16: bool = Field(False, description="It was trained so, and may overflow float16.")
     assumed: Settings = Field({}, description="The [encoder] settings that nothing has shown.")
     doubts: Annotated[list[FileName], Field(max_length=20)] = Field(
@@ -85,8 +87,8 @@ class Reading(ModelChoice):
 
     def floor(self, file: str | None) -> str | None:
         """Name its architecture's random weights. They are made anew each time, and not stored."""
-        has_a_model = self.architecture and not is_features(file or "")
-        return digest_of(["random weights", self.architecture]) if has_a_model else None
+        has_a_model = self.architecture and not (self.holds_features or is_features(file or ""))
+        return digest_of(["random", RANDOM_VERSION, self.architecture]) if has_a_model else None
 
     def overlaps_in_part(self, other: "Reading") -> bool:
         """Tell whether one holds only some of the other's branches, as a saved teacher does."""

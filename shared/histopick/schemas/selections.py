@@ -242,6 +242,10 @@ class Selection(BaseModel):
             return None
         return {"since": own.epoch, "until": own.final_epoch, "column": [*own.benchmarks]}
 
+    def warn_of_unread_losses(self, cause: object) -> None:
+        text = f"The classes and sites that lost could not be looked up. {cause}"
+        self.notices.append(Notice("unread_losses", text))
+
     def picks_at(self, epoch: int) -> list[AliasName]:
         return [name for name, choice in self.choices().items() if choice.epoch == epoch]
 

@@ -47,7 +47,8 @@ def of_collapse(table: ScoreTable, epoch: int) -> str | None:
     if not (signs := _signs_of_collapse(table, epoch)):
         return None
     return (
-        f"The rank metrics show a collapse by the recommended {table.at(epoch)}: {signs}. "
+        f"The rank metrics show a collapse by the recommended {table.at(epoch)}: "
+        f"{listed(signs.values())}. "
         "Tasks unlike these benchmarks may suffer there."
     )
 
@@ -56,14 +57,13 @@ def collapse_since(posterior: Posterior, place: int) -> str | None:
     """Tell of a collapse between that candidate and the last."""
     table = posterior.curves.table
     before, signs = (_signs_of_collapse(table, int(e)) for e in posterior.epochs[[place, -1]])
-    if before or not signs:
-        return None
-    return f"By {posterior.position(-1)} the rank metrics had collapsed: {signs}."
+    new = listed(sign for name, sign in signs.items() if name not in before)
+    return f"By {posterior.position(-1)} the rank metrics had collapsed: {new}." if new else None
 
 
-def _signs_of_collapse(table: ScoreTable, epoch: int) -> str:
+def _signs_of_collapse(table: ScoreTable, epoch: int) -> dict[str, str]:
     """Compare each rank metric, as last measured by that epoch, against its best before."""
-    signs, end = [], table.epochs.index(epoch) + 1
+    signs, end = {}, table.epochs.index(epoch) + 1
     for column in table.voting("rank"):
         values = column.values[:end][column.known[:end]]
         if not len(values):
@@ -76,8 +76,8 @@ def _signs_of_collapse(table: ScoreTable, epoch: int) -> str:
             best = values[(column.sign * values).argmax()]
             has_collapsed = 0 <= min(now, best) < COLLAPSED_SHARE * max(now, best)
         if has_collapsed:
-            signs.append(f"{column.name} went from {best:.3g} to {now:.3g}")
-    return listed(signs)
+            signs[column.name] = f"{column.name} went from {best:.3g} to {now:.3g}"
+    return signs
 
 
 def why_the_paper_differs(posterior: Posterior, pick: Pick, epoch: int) -> str:

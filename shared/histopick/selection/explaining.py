@@ -26,7 +26,7 @@ def explanation_of(posterior: Posterior, recommended: Recommendation) -> Explana
         if column.floor and column.known[candidate.row]:
             quality.above_random = _is_above(score := Score(candidate, column), column.floor)
             doubtful += [] if quality.above_random else [score]
-    is_general = not any(quality.above_random for quality in benchmarks.values())
+    is_general = all(quality.above_random is False for quality in benchmarks.values())
     place = posterior.epochs.tolist().index(recommended.epoch)
     return Explanation(
         axis=table.axis,
@@ -34,9 +34,22 @@ def explanation_of(posterior: Posterior, recommended: Recommendation) -> Explana
         final_epoch=recommended.final_epoch,
         benchmarks=benchmarks,
         alarm=_alarm(doubtful, is_general) if doubtful else None,
-        collapse=caveats.collapse_since(posterior, place),
+        collapse=caveats.collapse_since(posterior, place)
+        or caveats.of_collapse(table, recommended.epoch),
+        decline=_decline(posterior, place),
         diagnoses=[*caveats.diagnoses(posterior, place)],
     )
+
+
+def _decline(posterior: Posterior, place: int) -> str | None:
+    """Name the benchmarks that have surely got worse since that candidate, by the fitted curves."""
+    gains = posterior.gains().at(np.s_[:, place])
+    fallen = listed(
+        f"{posterior.benchmarks[n].name} by {gains.mean[n] * posterior.units[n]:.2g}"
+        for n in np.argsort(-gains.mean)
+        if gains.at(n).interval(LEVEL)[0] > 0
+    )
+    return f"These have got worse since {posterior.position(place)}: {fallen}." if fallen else None
 
 
 def _is_above(score: Score, floor: Floor) -> bool:

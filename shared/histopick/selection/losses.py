@@ -118,11 +118,12 @@ def losses_in(benchmarks: Sequence[Paired], since: Position) -> Losses:
             if part.kind != "whole"
         ]
         found.parts += named
-        found.sentences += [_sentence(named, since)] if named else []
         if benchmark.classes:
             shown = [part for _, part in lost if part.kind != "whole" or not named]
             found.mistakes += benchmark.mistakes(shown[:MOST_NAMED])
     found.parts.sort(key=lambda loss: loss.change)
+    for name in dict.fromkeys(loss.benchmark for loss in found.parts):
+        found.sentences.append(_sentence([p for p in found.parts if p.benchmark == name], since))
     return found
 
 

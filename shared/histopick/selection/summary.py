@@ -191,12 +191,12 @@ def findings(explanation: Explanation | None) -> list[str]:
     if explanation is None:
         return []
     verdicts = {name: quality.verdict for name, quality in explanation.benchmarks.items()}
-    causes = {"noise": "too noisy", "saturated": "at its ceiling"}
+    causes = {"noise": "within its noise", "saturated": "at its ceiling"}
     able = listed((name for name in verdicts if verdicts[name] == "informative"), 3)
     unable = listed((f"{name} ({causes[v]})" for name, v in verdicts.items() if v in causes), 3)
     tells, hint = "tell the later checkpoints apart", "`histopick explain` says what would help."
     if able and unable:
-        belief = f"{able} can {tells}, and {unable} cannot. {hint}"
+        belief = f"{able} can {tells}. That is not shown for {unable}. {hint}"
     elif unable:
         belief = f"No benchmark is shown to {tells}: {unable}. {hint}"
     else:
@@ -244,8 +244,8 @@ def remedies(explanation: Explanation) -> list[str]:
 def what_changed(explanation: Explanation) -> list[str]:
     since = Position(explanation.axis, explanation.epoch)
     if explanation.epoch == explanation.final_epoch:
-        return [f"The recommended {since} is the last, so nothing has changed since."]
-    return explanation.changes or [f"Nothing sure is known of what changed after {since}."]
+        return explanation.changes or [f"The recommended {since} is the last."]
+    return explanation.changes or [f"No single benchmark has surely got worse since {since}."]
 
 
 def lost_parts(explanation: Explanation) -> Table:

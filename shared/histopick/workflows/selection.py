@@ -15,6 +15,7 @@ from histopick.render import Explanation, Selection
 from histopick.schemas.common import Axis
 from histopick.schemas.selections import ColumnNames, SelectionRequest, TableOptions
 from histopick.selection.selecting import make_selection, required
+from histopick.selection.summary import Summary
 from histopick.selection.verdict import choose
 from histopick.tables.reading import read_table, read_tables
 from histopick.tables.records import Records
@@ -105,7 +106,13 @@ def explain(
         raise InputError(f"These are several runs ({runs}). Explain one at a time.")
     if selection.explanation is None:
         raise InputError("No checkpoint has a benchmark score yet, so there is nothing to explain.")
-    return Explanation(**dict(selection.explanation))
+    stopped = filter(None, [Summary(selection).stopped])
+    warnings = [n.text for n in selection.notices if n.level == "warning" or n.code == "no_floor"]
+    return Explanation(
+        **dict(selection.explanation),
+        provisional=selection.provisional,
+        warnings=[*stopped, *warnings],
+    )
 
 
 def tables_in(
