@@ -2,6 +2,8 @@
 
 The encoders are the first blocks of DINO's ViT-S, with more and more noise in their weights. Both
 sides train for fewer steps than eva's default, and eva reads each embedding only once.
+eva's five runs all begin from the same head, so its spread leaves out the luck of that draw, which
+is about 0.01 after 800 steps.
 """
 
 import json
@@ -24,7 +26,7 @@ from perf.beside_eva import configuration, made
 from tools.folders import KATHER, real_data, scratch_home
 from tools.targets import report
 
-DEPTH, NOISES, STEPS, PATIENCE = 3, (0, 0.5, 1, 2, 4), 800, 60
+DEPTH, NOISES, STEPS, PATIENCE = 3, (0, 3, 4, 6, 12), 3000, 834
 DATASETS = """
 import functools, os
 from eva.core.data.datasets import EmbeddingsClassificationDataset
