@@ -138,7 +138,7 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
         and best.epoch != best.final_epoch
     ):
         intervals = (
-            f"{c} {low:+.3f} to {high:+.3f}" for c, (low, high) in best.confidence.gain.items()
+            f"{c} {low:+z.3f} to {high:+z.3f}" for c, (low, high) in best.confidence.gain.items()
         )
         say(f"The all_round gains, with 95% confidence: {'; '.join(intervals)}.")
     for name, pick in selection.picks.items():
@@ -150,4 +150,4 @@ def _cell(selection: Selection, pick: Pick, column: str) -> str | None:
     value, gain = selection.value(column, pick.epoch), pick.gain.get(column)
     if column in selection.held_out():
         gain = selection.change(column, pick.epoch, pick.final_epoch)
-    return number(value) if gain is None else f"{number(value)} ({gain:+.4f})"
+    return number(value) if gain is None else f"{number(value)} ({gain:+z.4f})"

@@ -27,6 +27,8 @@ async def sign_in(visit: Visit, to: str = "/") -> Response:
 
 
 async def _signed_in(visit: Visit, token: str, to: str) -> Response:
+    if not (token.isascii() and token.isprintable()):  # no header or cookie could carry it
+        return visit.page("sign_in.html", is_refused=True)
     try:
         await visit.send("GET", "/me", token)
     except HTTPException as error:

@@ -100,7 +100,8 @@ async def chart(visit: Visit, run_id: int, name: str, form: Format, choices: Cho
 @router.get("/runs/{run_id}/checkpoints/{epoch}/spectrum.{form}")
 async def spectrum_file(visit: Visit, run_id: int, epoch: int, form: Format) -> Response:
     spec = await _spectrum(visit, f"/runs/{run_id}/checkpoints/{epoch}")
-    return await _download(spec, f"epoch{epoch}-spectrum", form)
+    info = await visit.get(RunInfo, f"/runs/{run_id}")
+    return await _download(spec, f"{info.axis}{epoch}-spectrum", form)
 
 
 @router.get("/runs/{run_id}/checkpoints/{epoch}")

@@ -33,6 +33,7 @@ class Caller:
     team_id: int
     role: TokenRole
     name: str  # for the record of changes
+    token: int | None = None
     in_process: bool = False  # the server's own program, whose files the server may open
     refusal: str | None = None  # why it lacks a role, if no token is the cause
 
@@ -133,7 +134,9 @@ def local_caller(store: Store) -> Caller:
 def authenticate(store: Store, secret: str | None) -> Caller | None:
     with store.transaction() as db:
         token = db.connection().execute(_LIVE_TOKEN, {"hash": _hash(secret or "")}).first()
-    return token and Caller(store, token.team_id, token.role, f"token {token.id} ({token.name})")
+    return token and Caller(
+        store, token.team_id, token.role, f"token {token.id} ({token.name})", token.id
+    )
 
 
 def matches(given: str | None, secret: str) -> bool:

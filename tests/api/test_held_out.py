@@ -88,7 +88,7 @@ def test_a_comparison_keeps_protocols_apart(lab, run):
     ]
     assert (mixed["verdict"], "cannot be compared" in mixed["warnings"].pop()) == (None, True)
     assert mixed["warnings"] == [
-        "crc_f1 has a column for each protocol, since they differ in seed."
+        "crc_f1 has a column for each protocol, since they differ in seed (0 and 1)."
     ]
 
 

@@ -25,7 +25,8 @@ def export(
         typer.Option(help="Export one of the paper's picks, and not the recommended checkpoint."),
     ] = "recommended",
     epoch: Annotated[
-        int | None, typer.Option(min=0, help="Export this epoch, and not a pick.")
+        int | None,
+        typer.Option("--epoch", "--step", min=0, help="Export this checkpoint, and not a pick."),
     ] = None,
     smooth: options.Smooth = False,
     as_json: options.Json = False,

@@ -111,7 +111,7 @@ def show(name: options.RunName, as_json: options.Json = False) -> None:
 @app.command()
 def download(
     name: options.RunName,
-    epoch: Annotated[int, typer.Option(help="The checkpoint's epoch.")],
+    epoch: Annotated[int, typer.Option("--epoch", "--step", help="The checkpoint.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
     ],
@@ -121,11 +121,12 @@ def download(
     with options.connect() as client:
         run = client.run(name, create=False)
         found = [c for c in client.api.checkpoints(run.id) if c.epoch == epoch and c.weights]
+        at = client.api.run_info(run.id).at(epoch)
         if not found:
-            raise NotFoundError(f"Run {name} has no weights for epoch {epoch}.")
+            raise NotFoundError(f"Run {name} has no weights for {at}.")
         files = [] if found[0].pruned else [_save_encoder(client.api, run.id, epoch, output)]
         routes = {
-            f"epoch{epoch}-{evaluation}-{artifact}": f"artifacts/{quote(evaluation)}/{artifact}"
+            f"{at.axis}{epoch}-{evaluation}-{artifact}": f"artifacts/{quote(evaluation)}/{artifact}"
             for evaluation, result in found[0].results.items()
             for artifact in result.artifacts
         }
@@ -141,12 +142,12 @@ def download(
 def _save_encoder(api: "Api", run: int, epoch: int, folder: Path) -> Path:
     from histopick.checkpoints.as_scored import as_scored
 
-    route, suite = f"/runs/{run}/checkpoints/{epoch}/weights", api.run_info(run).suite or Suite()
+    route, info = f"/runs/{run}/checkpoints/{epoch}/weights", api.run_info(run)
     # By way of the whole file, whose download resumes and is checked.
     with tempfile.TemporaryDirectory(dir=api.scratch()) as scratch:
         size = (whole := api.transfers.download(route, Path(scratch, "weights"))).stat().st_size
-        encoder = as_scored(read_range(whole, 0, size), size, suite)
-        with atomic_write(path := folder / f"epoch{epoch}{encoder.suffix}") as file:
+        encoder = as_scored(read_range(whole, 0, size), size, info.suite or Suite())
+        with atomic_write(path := folder / f"{info.axis}{epoch}{encoder.suffix}") as file:
             file.writelines(encoder.chunks)
     return path
 

@@ -186,7 +186,7 @@ def _table(comparison: Comparison, rows: list[ComparedRow], *, of_runs: bool) ->
     cells = [
         [row.run, row.pick, "-" if row.pick == "reference" else str(row.epoch)]
         + [estimate(row.scores.get(name)) for name in names]
-        + [estimate(row.difference if place else None, "+.3f")]
+        + [estimate(row.difference if place else None, "+")]
         for place, row in enumerate(rows)
     ]
     for line in (header, *cells):  # runs are told apart by a difference, and picks by their names

@@ -16,7 +16,9 @@ router = closed_router("teams")
 @router.get("/me")
 def get_identity(caller: Authenticated) -> Identity:
     with caller.transaction() as scope:
-        return Identity(team=scope.db.get_one(Team, scope.team_id).name, role=caller.role)
+        return Identity(
+            team=scope.db.get_one(Team, scope.team_id).name, role=caller.role, token=caller.token
+        )
 
 
 @router.post("/tokens", status_code=201, openapi_extra=needs("admin"))

@@ -51,4 +51,4 @@ def ranges(chosen: Collection[int], among: Iterable[object], most: int = 4) -> s
 
 
 def signed(gain: float) -> str:
-    return f"{gain:+.4f}" if abs(gain) >= 5e-5 or not gain else f"{gain:+.1e}"
+    return f"{gain:+z.4f}" if abs(gain) >= 5e-5 or not gain else f"{gain:+.1e}"

@@ -1,6 +1,7 @@
 """HTTP to the API: retries, transfers that resume, and problems turned back into errors."""
 
 import hashlib
+import logging
 import re
 import tempfile
 import time
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
+REQUEST_LOG = logging.getLogger("httpx2")
 TIMEOUT_SECONDS = 60
 FIRST_CONTACT_SECONDS = 2  # a server that has never answered is more likely a wrong URL
 PAUSE_SECONDS = (0.1, 5.0)  # between tries: at first, and at most
@@ -106,9 +108,17 @@ class Connection:
             timeout=httpx2.Timeout(TIMEOUT_SECONDS, connect=10),
             trust_env=self.embedded is None,  # no proxy stands between two threads
         )
+        REQUEST_LOG.addFilter(self._is_worth_logging)
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Keep our polling out of a trainer's log, and leave its own requests there."""
+        return (
+            REQUEST_LOG.isEnabledFor(logging.DEBUG) or f"{self.url}/v1/" not in record.getMessage()
+        )
 
     def close(self) -> None:
         if not self._http.is_closed:
+            REQUEST_LOG.removeFilter(self._is_worth_logging)
             self._http.close()
             if self.embedded:
                 self.embedded.release()

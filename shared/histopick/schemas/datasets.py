@@ -202,6 +202,8 @@ class Manifest(Request):
         text = counted(self.count, noun)
         if self.training:
             trained = sum(shard.count for shard in self.training)
+            if self.slides and not any(slide.held_out for slide in self.slides):
+                return f"{counted(trained, 'tile')} to train on, and none held out"
             return f"{text} held out for evaluation, and {trained:,} to train on"
         if self.kind in ("slides", "bags"):
             text += f", with {counted(sum(shard.count for shard in self.shards), 'tile')}"

@@ -30,6 +30,7 @@ class Owned(BaseModel):
 class Identity(BaseModel):
     team: str
     role: TokenRole
+    token: int | None = Field(None, description="The id of the caller's token.")
 
 
 class TokenCreate(Request):

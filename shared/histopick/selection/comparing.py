@@ -19,7 +19,7 @@ from histopick.schemas.selections import (
     Series,
 )
 from histopick.selection.curves import Curves
-from histopick.selection.run_set import Differences, RunSet
+from histopick.selection.run_set import Differences, RunSet, differences
 from histopick.selection.selecting import make_selection, standard_errors
 from histopick.selection.summary import Summary
 from histopick.selection.verdict import Verdict
@@ -56,11 +56,9 @@ class Headings:
         for kinds in self.kinds.values():
             columns = [c for c in kinds.values() if _is_a_score(c)]
             if len(known := [c.protocol for c in columns if c.protocol]) > 1:
-                parts = dict.fromkeys(part for protocol in known for part in protocol)
-                differing = [k for k in parts if any(p.get(k) != known[0].get(k) for p in known)]
                 yield (
                     f"{columns[0].title} has a column for each protocol, since they "
-                    f"differ in {truncated_list(differing)}."
+                    f"differ in {truncated_list(dict.fromkeys(differences(known)))}."
                 )
 
 

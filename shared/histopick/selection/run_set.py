@@ -6,6 +6,7 @@ An error that runs share, such as the luck of one test set, cancels in their dif
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -143,11 +144,21 @@ class RunSet:
             if (own is None) != (usual.protocol is None):
                 return f"{spelling} was computed by histopick for only one of {both}"
             if own and usual.protocol and own != usual.protocol:
-                parts = [
-                    k for k in {**own, **usual.protocol} if own.get(k) != usual.protocol.get(k)
-                ]
-                return f"the protocols of {spelling} in {both} differ in {listed(parts)}"
+                parts = listed(differences([usual.protocol, own]))
+                return f"the protocols of {spelling} in {both} differ in {parts}"
         return f"{spelling} is not better the same way in every run"
+
+
+def differences(protocols: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Name each setting in which protocols differ, with its values."""
+    for name in dict.fromkeys(name for protocol in protocols for name in protocol):
+        values = [protocol.get(name) for protocol in protocols]
+        if all(isinstance(value, Mapping) for value in values):
+            yield from differences([value or {} for value in values])
+        elif any(value != values[0] for value in values):
+            is_a_digest = name in ("data", "details")
+            shown = listed("unset" if value is None else value for value in values)
+            yield "their data" if is_a_digest else f"{name} ({shown})"
 
 
 @dataclass(frozen=True)

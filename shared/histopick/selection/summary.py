@@ -1,5 +1,6 @@
 """All that is said about a selection. The terminal, pages, notebooks and cards only format it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -251,7 +252,7 @@ def what_changed(explanation: Explanation) -> list[str]:
 def lost_parts(explanation: Explanation) -> Table:
     """Return a row for each class and site that has surely lost."""
     rows = [
-        [loss.benchmark, f"{loss.kind} {loss.name}", f"{loss.items:,}", estimate(change, "+.3f")]
+        [loss.benchmark, f"{loss.kind} {loss.name}", f"{loss.items:,}", estimate(change, "+")]
         for loss in explanation.losses.parts
         for change in [Estimate(value=loss.change, low=loss.interval[0], high=loss.interval[1])]
     ]
@@ -262,9 +263,12 @@ def pick_title(name: str) -> str:
     return name.replace("_", "-").capitalize()
 
 
-def estimate(of: Estimate | None, form: str = ".3f") -> str:
+def estimate(of: Estimate | None, sign: str = "") -> str:
+    """Format an estimate to three places, or to more if it would else keep under two digits."""
     if of is None:
         return "-"
+    size = max(abs(each or 0) for each in (of.value, of.low, of.high))
+    form = f"{sign}z.{min(8, max(3, 1 - math.floor(math.log10(size or 1))))}f"
     return f"{of.value:{form}}" + (
         "" if of.low is None else f" [{of.low:{form}}, {of.high:{form}}]"
     )

@@ -1,6 +1,7 @@
 """A selection and its charts as one file."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from datetime import date
 from importlib.metadata import version
@@ -61,20 +62,27 @@ def report(
     folder = None if charts is None else Path(as_path(charts, "The folder for charts"))
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output must end in .html, and is {output}.")
+    what_if = _as_flags(options, smooth)
     if not is_a_table(source):
         with connected(client) as client:
             selection = (run := run_named(client, source)).select(smooth, **dict(options))
             pictures = _pictures(client, run, selection) if overlays else {}
             evaluations = client.api.run_info(run.id).evaluations
-        return _write(selection, source, page, folder, pictures, evaluations)
+        return _write(selection, source, page, folder, pictures, evaluations, what_if)
     if overlays:
         raise InputError("--overlays needs a run: a table has no pictures.")
     if not isinstance(source, Selection):
         title = Path(source).name if isinstance(source, str | os.PathLike) else page.stem
-        return _write(select(source, smooth, **dict(options)), title, page, folder, {}, ())
-    if smooth or options != TableOptions():
+        return _write(select(source, smooth, **dict(options)), title, page, folder, {}, (), what_if)
+    if what_if:
         raise InputError("A selection is reported as it is. Give those options to `select`.")
-    return _write(source, source.run or page.stem, page, folder, {}, ())
+    return _write(source, source.run or page.stem, page, folder, {}, (), what_if)
+
+
+def _as_flags(options: TableOptions, smooth: bool) -> str:
+    given = {name: [value] if isinstance(value, str) else value or [] for name, value in options}
+    words = [word for name, own in given.items() for value in own for word in (f"--{name}", value)]
+    return shlex.join(words + ["--smooth"] * smooth)
 
 
 def _write(
@@ -84,6 +92,7 @@ def _write(
     charts: Path | None,
     pictures: dict[str, str],
     evaluations: Sequence[object],
+    what_if: str,
 ) -> list[Path]:
     specs = selection_figures(selection)
     if selection.runs:
@@ -99,6 +108,7 @@ def _write(
         "report.html",
         selection=selection,
         title=title,
+        what_if=what_if,
         figures=figures,
         pictures=pictures,
         evaluations=evaluations,

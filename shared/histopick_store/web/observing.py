@@ -102,7 +102,9 @@ class Observer:
         self._seconds.labels(method, route, status).observe(seconds)
         caller = scope.get("state", {}).get("caller")
         fields = {"status": status, "seconds": round(seconds, 4), "caller": caller and caller.name}
-        level = logging.INFO if scope["path"].startswith("/v1") else logging.DEBUG
+        # An embedded server's log is that of its user's program.
+        is_news = scope["path"].startswith("/v1") and not (caller and caller.in_process)
+        level = logging.INFO if is_news else logging.DEBUG
         logging.getLogger("histopick.requests").log(
             level, "%s %s", method, scope["path"], extra={"fields": fields}
         )

@@ -8,7 +8,7 @@ from itertools import chain, product, zip_longest
 
 import numpy as np
 
-from histopick.render.charts import MOST_METRICS, curves
+from histopick.render.charts import MOST_DOTS, MOST_METRICS, curves
 from histopick.render.charts.rendering import (
     COLOURS,
     CONFIG,
@@ -25,7 +25,6 @@ from histopick.schemas.selections import BENCHMARK_ROLES, Leaderboard, Selection
 from histopick.selection.summary import pick_title
 from histopick.tables.names import rivals, words
 
-MOST_DOTS = 50  # in a cell of the grid; more would only hide one another
 _MARKS: dict[str, Spec] = {
     "bars": {"type": "bar"},
     "dots": {"type": "circle", "size": 36, "opacity": 0.6},

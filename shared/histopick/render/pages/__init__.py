@@ -9,7 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from histopick._utils.text import counted, duration, number, signed
-from histopick.render.charts import MOST_METRICS
+from histopick.render.charts import MOST_DOTS, MOST_METRICS
+from histopick.schemas.common import Position
 from histopick.schemas.miso import BEST_RULE_CAVEAT
 from histopick.selection.summary import (
     OF_LOSSES,
@@ -37,7 +38,7 @@ def templates() -> Environment:
     environment.filters |= {f.__name__: f for f in (*formats, on_stopped)} | {"summary": Summary}
     environment.filters |= {f.__name__: f for f in (lost_parts, qualities, remedies)}
     environment.globals |= {"of_losses": OF_LOSSES, "of_qualities": OF_QUALITIES}
-    environment.globals["most_metrics"] = MOST_METRICS
+    environment.globals |= {"most_dots": MOST_DOTS, "most_metrics": MOST_METRICS}
     environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
     return environment
 
@@ -51,8 +52,8 @@ def breakable(name: str) -> Markup:
     return Markup("_<wbr>").join(name.split("_"))
 
 
-def export_command(run: str, epoch: int) -> str:
-    return shlex.join(["histopick", "export", run, "--epoch", str(epoch), "-o", "encoder"])
+def export_command(run: str, at: Position) -> str:
+    return shlex.join(["histopick", "export", run, f"--{at.axis}", str(at.number), "-o", "encoder"])
 
 
 def data_url(content: bytes, media_type: str) -> str:
