@@ -92,7 +92,7 @@ format: $(INSTALLED)
 # A benchmark is a module of perf/ or validation/. It writes JSON to .bench, and fails on a miss.
 BENCH = $(BIN)/python -m tools.bench $(if $(wildcard perf/$*.py),perf,validation).$*
 PERF := sweep in_place devices busy probes averaging importing reading packing eva maths overhead \
-	scale limits nuclei platform training held_out miso dashboard claims watching
+	scale limits nuclei platform training held_out miso dashboard claims watching explaining
 # These, and bench-real_probes and bench-ladder, read real data from HISTOPICK_TEST_DATA.
 SELECTION := real_curves short_runs simulated_runs computed_scores seeds budgets \
 	budget_on_a_real_run explanations
