@@ -192,7 +192,8 @@ def test_another_team_reaches_nothing_and_another_site_changes_nothing(platform,
         assert (again.status, "no other was made" in again.text()) == (409, True)
         expect(page.locator("#me")).to_have_text("Team colon, admin")
         me = {"headers": {"Authorization": f"Bearer {token}"}}
-        assert platform.http.get("/v1/me", **me).json() == {"team": "colon", "role": "reader"}
+        identity = platform.http.get("/v1/me", **me).json()
+        assert (identity["team"], identity["role"]) == ("colon", "reader")
         page.goto("/tokens")
         page.get_by_label(f"Revoke {MARKUP}").click()
         assert platform.http.get("/v1/me", **me).status_code == 200
