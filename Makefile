@@ -66,6 +66,7 @@ test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/unit
 
 # The library's tests, with each dependency at its lower bound. It downloads about 3 GB.
+# One test is left out, since torch 2.6 cannot shard a model on CPUs.
 LOWEST := .peers/lowest
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
@@ -74,9 +75,10 @@ test-lowest:
 		--editable '.[lightning,server,trainer]'
 	$(LOWEST)/bin/pip freeze --exclude-editable > $(LOWEST)/held.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/held.txt \
-		hydra-core hypothesis ipykernel nbclient openpyxl peft playwright pytest pytest-xdist webdataset
+		hydra-core hypothesis ipykernel nbclient openpyxl peft playwright pytest pytest-xdist \
+		tensorboard webdataset
 	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile tests/unit tests/torch \
-		tests/integration/test_callbacks.py tests/integration/test_python.py
+		tests/integration/test_callbacks.py tests/integration/test_python.py -k 'not test_two_ranks_log'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
