@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from sqlalchemy import select
 
 import histopick
-from histopick.client.scan import default_run_name
+from histopick.checkpoints.discovery import default_run_name
 from histopick.schemas.selections import Selection
 from histopick.selection.noise import KnownNoise
 from histopick.tables.companions import noise_columns

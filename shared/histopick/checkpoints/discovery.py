@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from histopick._utils.filenames import number_in
-from histopick._utils.files import as_path, walk
+from histopick._utils.files import as_path, digest_of, walk
 from histopick._utils.reporting import Reporter
 from histopick._utils.text import truncated_list
 from histopick.checkpoints.files import (
@@ -176,3 +176,11 @@ def _is_hub_twin(path: Path) -> bool:
 
 def _natural(label: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", label)]
+
+
+def default_run_name(source: str) -> str:
+    if source.startswith(PREFIXES) or STORED.fullmatch(source):
+        return re.sub(r"[/\\:@]", "-", source.removeprefix(HUB_PREFIX))[-150:].strip()
+    # Many runs keep their files in a folder named `checkpoints`.
+    path = Path(source).expanduser().resolve()
+    return f"{path.name[:100].strip()}-{digest_of(os.fsdecode(path))[:6]}"

@@ -1,24 +1,21 @@
 """From the files of a run to one record per epoch or step. A bad file stops only itself."""
 
-import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, cast, get_args
 
 from rich.filesize import decimal
 
 from histopick._utils.filenames import EPOCH
-from histopick._utils.files import digest_of
 from histopick._utils.text import counted, printable
-from histopick.checkpoints.discovery import PREFIXES, STORED
-from histopick.checkpoints.files import HUB_PREFIX, CheckpointFile, shards_of
+from histopick.checkpoints.files import CheckpointFile, shards_of
 from histopick.client.api import Api
+from histopick.client.axes import START, Counters, axis_for, go_by_step
 from histopick.client.weights import (
     Numbers,
     Weights,
@@ -39,61 +36,6 @@ from histopick.selection.budget import coarse_to_fine
 from histopick.tables.reading import read_table
 
 LARGE_COPY_BYTES = 10**9
-
-
-class Counters(NamedTuple):
-    """The epoch and the step of a file, before its run has chosen one to go by."""
-
-    epoch: int | None
-    step: int | None
-    is_only_a_step: bool = False  # so that its `epoch` is no more than a number in its name
-
-    @classmethod
-    def of(cls, file: CheckpointFile, stored: Numbers) -> "Counters":
-        named = file.step_in_name()
-        step = named if stored.step is None else stored.step
-        if stored.epoch is not None:
-            return cls(stored.epoch, step)
-        epoch = file.epoch_in_name()
-        is_explained = (epoch in (None, step) or named is not None) and not EPOCH.search(file.label)
-        return cls(epoch, step, step is not None and is_explained)
-
-
-START = Counters(0, 0)  # of the weights that training began from, whatever their file stores
-
-
-def axis_for(
-    positions: Sequence[Counters],
-    run: RunInfo | None,
-    known: Sequence[CheckpointInfo],
-    asked: Axis | None = None,
-) -> Axis:
-    """Decide between epochs and steps. `known` are the run's checkpoints."""
-    if run and known and run.axis == "step":
-        if asked == "epoch":
-            raise InputError(f"Run {run.name} goes by step. Leave out --axis, or start a new run.")
-        return "step"
-    if asked:
-        return asked
-    placed = [each for each in positions if each[:2] != (None, None) and each is not START]
-    if not known and placed and all(position.is_only_a_step for position in placed):
-        return "step"
-    has_steps = len({c.step for c in known} - {None}) == len(known)
-    every = [*positions, *(Counters(c.epoch, c.step) for c in known if c.weights)]
-    return "step" if has_steps and _epochs_collide(every) else "epoch"
-
-
-def go_by_step(api: Api, run: RunInfo) -> None:
-    if run.axis == "epoch" and run.checkpoints:
-        api.http.send("POST", f"/runs/{run.id}/by-step")
-        api.reporter.note(f"Run {run.name} now goes by step, also for its earlier checkpoints.")
-
-
-def _epochs_collide(positions: Sequence[Counters]) -> bool:
-    """Tell whether epochs repeat as in one training, where they never fall as the step rises."""
-    ordered = sorted({(s, e) for e, s, _ in positions if e is not None and s is not None})
-    rises = [later - earlier for (_, earlier), (_, later) in pairwise(ordered)]
-    return min(rises, default=1) == 0
 
 
 @dataclass(frozen=True)
@@ -421,14 +363,6 @@ def _collision(axis: Axis, file: CheckpointFile, other: SavedEpoch) -> InputErro
         f"{file.path} and {other.file.path} are both {axis} {other.epoch}, with other weights; "
         f"only the second is used. Make them separate runs.{by_step}"
     )
-
-
-def default_run_name(source: str) -> str:
-    if source.startswith(PREFIXES) or STORED.fullmatch(source):
-        return re.sub(r"[/\\:@]", "-", source.removeprefix(HUB_PREFIX))[-150:].strip()
-    # Many runs keep their files in a folder named `checkpoints`.
-    path = Path(source).expanduser().resolve()
-    return f"{path.name[:100].strip()}-{digest_of(os.fsdecode(path))[:6]}"
 
 
 def losses_in_dino_log(folder: Path) -> dict[int, float]:

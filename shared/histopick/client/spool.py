@@ -24,8 +24,8 @@ from histopick._utils.text import printable
 from histopick.checkpoints.discovery import find_one_checkpoint
 from histopick.checkpoints.files import CheckpointFile, parts_of, shards_of
 from histopick.client.api import Api
+from histopick.client.axes import Counters, axis_for, go_by_step
 from histopick.client.rescoring import why_scored_again
-from histopick.client.scan import Counters, axis_for, go_by_step
 from histopick.client.weights import location_of, prepare_weights, reader_of, resolver
 from histopick.errors import ForbiddenError, HistopickError, InputError, from_os_error
 from histopick.schemas.common import Epoch, Name, Request

@@ -5,11 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from histopick._utils.files import as_paths, digest_of
-from histopick.checkpoints.discovery import AVERAGE_PREFIX, PREFIXES, STORED, find_one_checkpoint
+from histopick.checkpoints.discovery import (
+    AVERAGE_PREFIX,
+    PREFIXES,
+    STORED,
+    default_run_name,
+    find_one_checkpoint,
+)
 from histopick.checkpoints.files import CheckpointFile
 from histopick.client import Client
 from histopick.client.api import Api
-from histopick.client.scan import CheckpointScan, SavedEpoch, default_run_name
+from histopick.client.scan import CheckpointScan, SavedEpoch
 from histopick.client.weights import resolver
 from histopick.errors import InputError, NotFoundError
 from histopick.schemas.common import Notice

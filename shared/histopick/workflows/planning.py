@@ -10,10 +10,11 @@ from itertools import combinations
 from pathlib import Path
 
 from histopick._utils.text import truncated_list
-from histopick.checkpoints.discovery import find_checkpoints, find_one_checkpoint
+from histopick.checkpoints.discovery import default_run_name, find_checkpoints, find_one_checkpoint
 from histopick.checkpoints.files import CheckpointFile
 from histopick.client.api import Api
-from histopick.client.scan import CheckpointScan, Counters, default_run_name
+from histopick.client.axes import Counters
+from histopick.client.scan import CheckpointScan
 from histopick.client.suites import SuiteDraft, draft_suite
 from histopick.client.weights import prepare_weights, resolver, stored_position
 from histopick.encoders import factories
