@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/opt/histopick-servers,$(CURDIR)/.servers)
 WITH_SERVERS := PATH="$(SERVERS)/bin:$$PATH"
 
-.PHONY: install servers demo run stack up constraints test test-fast test-lowest lint format bench gpu-check soak study
+.PHONY: install servers demo run stack up images constraints test test-fast test-lowest test-images lint format bench gpu-check soak study
 
 install: $(INSTALLED)
 
@@ -45,6 +45,20 @@ up: .env
 	@echo "histopick is at http://$$($(COMPOSE) port proxy 8000)"
 	@$(COMPOSE) exec -T registry histopick admin token --team lab --role admin --name first --if-none
 
+# Docker's client may be installed where no engine runs.
+BUILDER ?= $(shell docker version >/dev/null 2>&1 && echo docker || echo buildah)
+TARGETS ?= api worker worker-cpu
+TAG ?= latest
+SOURCE ?= .
+export BUILDAH_LAYERS ?= true
+
+images:
+	@set -e; for target in $(TARGETS); do \
+		$(BUILDER) build $(BUILD_OPTIONS) \
+			--target $$target --tag histopick-$$target:$(TAG) "$(SOURCE)"; \
+	done
+	@$(BUILDER) images --filter 'reference=histopick-*'
+
 stack: $(INSTALLED) servers
 	@$(WITH_SERVERS) $(BIN)/python -m tools.stack
 
@@ -60,6 +74,12 @@ run: $(INSTALLED)
 TESTERS ?= $(if $(filter 1 2 3,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 test: $(INSTALLED) servers .venv/api/.installed
 	$(WITH_SERVERS) $(BIN)/pytest --numprocesses $(TESTERS) --dist loadfile --no-loadscope-reorder
+
+# The tests of the deployments, in containers of the built images. It needs root, buildah and bwrap.
+test-images: $(INSTALLED) servers
+	$(MAKE) images BUILDER=buildah
+	$(WITH_SERVERS) $(BIN)/pytest --images -o faulthandler_timeout=3600 \
+		tests/deployment/test_running.py tests/deployment/test_upgrade.py
 
 # These need no server, browser or worker.
 test-fast: $(INSTALLED)

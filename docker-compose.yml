@@ -103,6 +103,7 @@ services:
 
   worker-cpu:
     <<: *worker
+    build: {context: ., target: worker-cpu}
     command: [worker, --pool, cpu]
     deploy:
       replicas: ${CPU_WORKERS:-1}

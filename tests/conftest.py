@@ -22,6 +22,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 REAL_DATA = Path(os.environ.get("HISTOPICK_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--images", action="store_true", help="see `make test-images`")
+
+
 def pytest_collection_modifyitems(items):
     """The quick files go last, so that no test process is left waiting for a slow one."""
     items.sort(key=lambda item: item.path.parent.name in ("stored_data", "torch", "unit"))

@@ -13,7 +13,7 @@ spec:
     spec:
       containers:
         - name: histopick
-          image: histopick-worker
+          image: histopick-worker-cpu
           args: [worker, --idle, "300", --pool, cpu]
           env:
             # torch would otherwise start a thread for every core of the node.

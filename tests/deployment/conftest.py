@@ -3,12 +3,21 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
 
-from tests.deployment.definitions import ROOT, from_compose, from_overlay, program
+from tests.deployment.definitions import (
+    ROOT,
+    dependencies,
+    from_compose,
+    from_overlay,
+    listed,
+    program,
+)
 from tests.deployment.host import FIRST_TOKEN, SERVICES, hosting
 from tests.deployment.installing import installed
+from tests.deployment.runtimes import Built, Installed
 
 
 @pytest.fixture(scope="session")
@@ -20,17 +29,23 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def api_programs(wheel, tmp_path_factory):
-    """The `bin` of an environment like the API image's: its libraries, and the wheel."""
-    libraries = ROOT / ".venv/api"
+def runtime(request, tmp_path_factory):
+    """The built images with `--images`. Else the wheel, beside only each image's libraries."""
+    if request.config.getoption("images"):
+        return Built("latest", {})
+    libraries, wheel = ROOT / ".venv/api", request.getfixturevalue("wheel")
     if not (libraries.exists() or os.environ.get("CI")):
         pytest.skip("no environment of the API image; see `make test`")
     assert not list(libraries.glob("lib/*/site-packages/torch"))
-    return installed(wheel, libraries, tmp_path_factory.mktemp("api"))
+    unwanted = dependencies() - listed("worker-requirements.txt") - {"safetensors"}  # timm's
+    return Installed(
+        installed(wheel, libraries, tmp_path_factory.mktemp("api")),
+        installed(wheel, Path(sys.prefix), tmp_path_factory.mktemp("worker"), unwanted),
+    )
 
 
 @pytest.fixture(scope="module")
-def hosts(tmp_path_factory, api_programs):
+def hosts(tmp_path_factory, runtime):
     """Brings each deployment up when it is first asked for."""
     program("postgres")
     with ExitStack() as cleanup:
@@ -40,7 +55,7 @@ def hosts(tmp_path_factory, api_programs):
             deployment = from_compose() if name == "compose" else from_overlay(name)
             stores = deployment if "postgres" in deployment.containers else from_overlay("small")
             host = cleanup.enter_context(
-                hosting(deployment, stores, tmp_path_factory.mktemp(name), api_programs)
+                hosting(deployment, stores, tmp_path_factory.mktemp(name), runtime)
             )
             assert "histopick admin migrate" in host.run("registry", status=2)
             host.run("migrate")

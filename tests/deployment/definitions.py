@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -22,12 +23,29 @@ class Container:
     command: list
     environment: dict
     probes: list = field(default_factory=list)  # each a URL or a command
+    mounts: dict = field(default_factory=dict)  # the kind of volume at each path
+    user: int | None = None  # None: the image's
+    read_only: bool = False
 
 
 @dataclass
 class Deployment:
     containers: dict
     caddyfile: str
+
+
+def _names(lines):
+    found = (re.match(r"[\w.-]+", line) for line in lines)
+    return {re.sub(r"[_.]", "-", name[0].lower()) for name in found if name}
+
+
+def listed(file):
+    return _names((ROOT / "deploy" / file).read_text().splitlines())
+
+
+def dependencies():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return _names(project["dependencies"] + project["optional-dependencies"]["server"])
 
 
 def program(name):
@@ -70,6 +88,9 @@ def from_compose():
             service["command"],
             service.get("environment", {}),
             {"CMD": [test], "CMD-SHELL": [["sh", "-c", *test]], None: []}[kind],
+            {volume["target"]: volume["type"] for volume in service.get("volumes", [])},
+            service.get("user"),
+            service.get("read_only", False),
         )
     return Deployment(containers, (ROOT / "deploy/Caddyfile").read_text())
 
@@ -151,4 +172,18 @@ def _container(overlay, pod):
             case {"exec": {"command": command}}:
                 probes.append(command)
     arguments = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], a) for a in container["args"]]
-    return Container(container["image"], arguments, variables, probes)
+    volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+    mounts = {
+        mount["mountPath"]: "emptyDir" if "emptyDir" in volumes.get(mount["name"], ()) else "claim"
+        for mount in container.get("volumeMounts", [])
+    }
+    security = pod["spec"]["securityContext"] | container["securityContext"]
+    return Container(
+        container["image"].rpartition("/")[2].partition(":")[0],
+        arguments,
+        variables,
+        probes,
+        mounts,
+        security.get("runAsUser"),
+        security.get("readOnlyRootFilesystem", False),
+    )

@@ -1,11 +1,9 @@
-"""A deployment's containers as processes. Only their addresses and folders are changed."""
+"""A deployment's containers, on one machine. Only their addresses are changed."""
 
 import os
 import re
 import subprocess
-import sys
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import httpx2
 
@@ -16,12 +14,13 @@ from tools.servers import free_port, running_servers
 # The very words of `make up`.
 FIRST_TOKEN = re.search(r"histopick (admin token .*)", (ROOT / "Makefile").read_text())[1].split()
 SERVICES = ("registry", "selection", "dashboard")
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class Host:
-    def __init__(self, deployment, servers, folder, api_programs, cleanup):
+    def __init__(self, deployment, servers, folder, runtime, cleanup):
         self.containers, self.servers, self.folder = deployment.containers, servers, folder
-        self._api_programs, self._cleanup, self._count = api_programs, cleanup, 0
+        self._runtime, self._cleanup, self._count = runtime, cleanup, 0
         self._ports = {name: free_port() for name in (*SERVICES, "proxy")}
         self.url = f"http://127.0.0.1:{self._ports['proxy']}"
         self._addresses = {f"{name}:8000": self._ports[name] for name in SERVICES} | {
@@ -42,32 +41,30 @@ class Host:
             text = text.replace(address, f"127.0.0.1:{port}")
         return text
 
-    def start(self, name, command=None, programs=None, **changes):
+    def start(self, name, command=None, runtime=None, **changes):
         container, self._count = self.containers[name], self._count + 1
-        (root := self.folder / f"{name}-{self._count}").mkdir()
-        (root / "tmp").mkdir()
+        (folder := self.folder / f"{name}-{self._count}").mkdir()
+        runtime = runtime or self._runtime
+        created = runtime.create(container, folder, self.folder / "backup", self._cleanup)
 
         def inside(text):
-            text = re.sub(r"(?<![\w/])/tmp\b", str(root / "tmp"), self.local(text))
-            text = re.sub(r"^/backup$", str(self.folder / "backup"), text)
-            text = re.sub(r"(^|(?<=127.0.0.1:))8000\b", str(self._ports.get(name)), text)
-            return text.replace("0.0.0.0", "127.0.0.1")
+            text = re.sub(
+                r"(^|(?<=127.0.0.1:))8000\b", str(self._ports.get(name)), self.local(text)
+            )
+            return created.moved(text.replace("0.0.0.0", "127.0.0.1"))
 
-        is_api = "histopick-api" in container.image
-        programs = programs or (self._api_programs if is_api else Path(sys.executable).parent)
-        variables = {
-            "PATH": f"{programs}:{os.defpath}",
-            "HOME": str(root / "tmp"),
-            "OMP_NUM_THREADS": "1",
-        }
-        variables |= {"HISTOPICK_HOME": str(root / "data"), "CUDA_VISIBLE_DEVICES": ""}
-        variables |= {key: inside(value) for key, value in container.environment.items()} | changes
-        arguments = ["histopick", *map(inside, command or container.command)]
-        process = self._spawn(arguments, variables, root / "log")
-        process.passes_probes = lambda: all(
-            _passes(inside(probe) if isinstance(probe, str) else [*map(inside, probe)], variables)
-            for probe in container.probes
-        )
+        def passes(probe):
+            if isinstance(probe, str):
+                return _answers(inside(probe))
+            return created.popen([*map(inside, probe)], env=variables, **QUIET).wait() == 0
+
+        variables = created.variables | container.environment
+        variables = {key: v if key == "PATH" else inside(v) for key, v in variables.items()}
+        variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | changes
+        arguments = [*created.entrypoint, *map(inside, command or container.command)]
+        process = self._spawn(created.popen, arguments, variables, folder / "log")
+        process.passes_probes = lambda: all(map(passes, container.probes))
+        process.file = created.file
         return process
 
     def run(self, name, command=None, status=0, **changes):
@@ -83,31 +80,27 @@ class Host:
     def start_proxy(self):
         command = [program("caddy"), "run", "--config", self.folder / "Caddyfile"]
         variables = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
-        proxy = self._spawn(command, variables, self.folder / "proxy.log")
-        proxy.passes_probes = lambda: _passes(f"{self.url}/readyz", {})
+        proxy = self._spawn(subprocess.Popen, command, variables, self.folder / "proxy.log")
+        proxy.passes_probes = lambda: _answers(f"{self.url}/readyz")
         self.until_healthy(proxy)
 
-    def _spawn(self, command, variables, log):
+    def _spawn(self, popen, command, variables, log):
         with log.open("w") as file:
-            process = subprocess.Popen(
-                command, env=variables, stdout=file, stderr=file, cwd=log.parent
-            )
+            process = popen(command, env=variables, stdout=file, stderr=file, cwd=log.parent)
         process.log = log
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)
         return process
 
 
-def _passes(probe, variables):
-    if isinstance(probe, list):
-        return subprocess.run(probe, env=variables, capture_output=True).returncode == 0
+def _answers(url):
     with suppress(httpx2.TransportError):
-        return httpx2.get(probe, trust_env=False).is_success
+        return httpx2.get(url, trust_env=False).is_success
     return False
 
 
 @contextmanager
-def hosting(deployment, stores, folder, api_programs):
+def hosting(deployment, stores, folder, runtime):
     """The stores get the passwords that their own containers in `stores` are given."""
     postgres, redis, minio = (stores.containers[name] for name in ("postgres", "redis", "minio"))
     assert (
@@ -120,4 +113,4 @@ def hosting(deployment, stores, folder, api_programs):
     }
     with running_servers(passwords) as servers, ExitStack() as cleanup:
         servers.sql(f"CREATE DATABASE {postgres.environment['POSTGRES_DB']}")
-        yield Host(deployment, servers, folder, api_programs, cleanup)
+        yield Host(deployment, servers, folder, runtime, cleanup)

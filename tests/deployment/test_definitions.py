@@ -1,11 +1,9 @@
 """What can be checked without running a container."""
 
 import os
-import re
 import secrets
 import subprocess
 import time
-import tomllib
 from contextlib import ExitStack
 
 import pytest
@@ -14,7 +12,6 @@ import yaml
 from tests.deployment import definitions
 from tests.deployment.definitions import (
     OVERLAYS,
-    ROOT,
     compose_config,
     compose_services,
     manifests,
@@ -48,18 +45,12 @@ def test_no_secret_has_a_default(name):
     assert generated[name] not in definitions.secrets.__wrapped__("compose").values()
 
 
-def test_the_images_pin_every_dependency():
-    def names(lines):
-        found = (re.match(r"[\w.-]+", line) for line in lines)
-        return {re.sub(r"[_.]", "-", name[0].lower()) for name in found if name}
-
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = project["dependencies"] + project["optional-dependencies"]["server"]
-    api, pinned = (
-        names((ROOT / "deploy" / name).read_text().splitlines())
-        for name in ("api-requirements.txt", "constraints.txt")
+@pytest.mark.parametrize("image", ["api", "worker"])
+def test_the_images_pin_every_dependency(image):
+    listed = definitions.listed
+    assert (
+        listed(f"{image}-requirements.txt") < definitions.dependencies() < listed("constraints.txt")
     )
-    assert api < names(needed) < pinned
 
 
 @each_overlay

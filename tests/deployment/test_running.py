@@ -1,4 +1,4 @@
-"""The deployments' own commands, variables and probes, run as processes on real stores."""
+"""The deployments' own commands, variables and probes, run on real stores."""
 
 import json
 import os
@@ -6,7 +6,9 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
@@ -17,13 +19,22 @@ import histopick
 from tests.deployment.definitions import (
     OVERLAYS,
     ROOT,
+    from_compose,
     from_overlay,
     of_kind,
     secret_of,
 )
 from tests.deployment.host import FIRST_TOKEN, hosting
 from tests.processes import finish, start, until
-from tools.fixtures.miniatures import SMALL_SAMPLES, write_class_folders, write_dino_run, write_toml
+from tools.fixtures.miniatures import (
+    SMALL_SAMPLES,
+    TINY_MISO,
+    TINY_TRAINING,
+    write_class_folders,
+    write_dino_run,
+    write_toml,
+)
+from tools.folders import KATHER
 from tools.servers import free_port
 
 ON_THE_CPU = SMALL_SAMPLES | {"pool": "cpu"}
@@ -80,9 +91,49 @@ def test_the_main_job_runs_through_the_one_url(host, tiles, tmp_path, home):
             assert browser.get(path).status_code == 200, path
 
     worker.send_signal(signal.SIGSTOP)
-    os.utime(worker.log.parent / "tmp/pulse", (0, 0))
+    os.utime(worker.file("/tmp/pulse"), (0, 0))
     assert not worker.passes_probes()
     worker.kill()
+
+
+@pytest.mark.parametrize("host", ["compose", "small"], indirect=True)
+def test_every_other_kind_of_job_runs(host, real_data, tmp_path, home):
+    def run(*command):
+        return json.loads(finish(start(*command, "--json", url=host.url, token=host.token))[0])
+
+    on_the_cpu = [word.replace("last", "cpu") for word in host.containers["worker-train"].command]
+    workers = [
+        host.start("worker-cpu"),
+        host.start("worker-train", on_the_cpu, HISTOPICK_REQUIRE_GPU="false"),
+    ]
+    host.until_healthy(*workers)
+    settings = {"pool": "cpu", "repeats": 1, "linear": {"tiles": 200}}
+    settings["nuclei"] = {"crop": 224, "light": {"steps": 4}}
+    settings["train"] = TINY_TRAINING | {"epochs": 1, "loaders": 1}
+    config = ["--profile=quick", "--config", write_toml(tmp_path / "c.toml", **settings)]
+    real = [
+        real_data / "checkpoints/dino-run/checkpoint.pth",
+        f"--benchmark=k={real_data / KATHER}",
+    ]
+    scored = run("evaluate", *real, f"--benchmark=m={real_data / 'MoNuSeg'}", *config)["table"]
+    assert (scored["k_f1"][0] > 0.25, 0 <= scored["m_aji"][0] <= 1) == (True, True)
+
+    run("tile", real_data / "slides", "--dataset=slide", "--mpp=0.5", "--per-slide=16")
+    assert (
+        run("train", "--run=trained", "--queue", "--tiles=slide", *config)["table"]["rankme"][-1]
+        > 1
+    )
+    login = {"Authorization": f"Bearer {host.token}"}
+    with httpx2.Client(base_url=f"{host.url}/v1", headers=login, trust_env=False) as api:
+        miso = {"scenario": "EVP", "profile": "quick", "config": TINY_MISO, "pool": "cpu"}
+        job = api.post("/miso", json=miso).json()["id"]
+        until(
+            lambda: time.sleep(0.5) or api.get(f"/jobs/{job}").json()["state"] in ("done", "failed")
+        )
+        assert len(api.get(f"/miso/{job}").json()["losses"]) == 1
+    for worker in workers:
+        worker.terminate()
+    assert [worker.wait(60) for worker in workers] == [0, 0]
 
 
 @pytest.mark.parametrize("host", ["compose", "small"], indirect=True)
@@ -198,14 +249,26 @@ def test_the_scalers_rule_goes_from_zero_and_back_with_no_job_begun_twice(
     assert host.servers.sql(attempts, "histopick") == [("done", 1)]
 
 
-@only_small
-def test_the_backup_job_writes_what_the_restore_job_reads(host, tmp_path, api_programs):
-    host.run("backup")
+def admin(host, action):
+    """On Compose the manual has you run `migrate` as yourself, with a folder of yours."""
+    if action in host.containers:
+        return host.run(action)
+    host.containers["admin"] = replace(
+        host.containers["migrate"], user=1234, mounts={"/backup": "bind"}
+    )
+    return host.run("admin", ["admin", action, "/backup"])
+
+
+@pytest.mark.parametrize("host", ["compose", "small"], indirect=True)
+def test_a_backup_is_restored_into_empty_stores(host, tmp_path, runtime):
+    admin(host, "backup")
     (host.folder / "backup").rename(tmp_path / "backup")
-    with hosting(from_overlay("small"), from_overlay("small"), tmp_path, api_programs) as empty:
-        assert "Restored" in empty.run("restore")
-        tokens = ("SELECT hash FROM tokens", "histopick")
-        assert empty.servers.sql(*tokens) == host.servers.sql(*tokens) != []
+    same = from_compose() if "proxy" in host.containers else from_overlay("small")
+    with hosting(same, same, tmp_path, runtime) as empty:
+        assert "Restored" in admin(empty, "restore")
+        assert empty.servers.sql("SELECT hash FROM tokens", "histopick")
+        for query in ("SELECT hash FROM tokens", "SELECT scores::text FROM results ORDER BY 1"):
+            assert empty.servers.sql(query, "histopick") == host.servers.sql(query, "histopick")
 
 
 @only_small

@@ -1,4 +1,4 @@
-"""From a live platform of the last release to this one, as processes on real stores."""
+"""From a live platform of the last release to this one, on real stores."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from histopick.client import connection
 from tests.deployment.definitions import ROOT, from_compose
 from tests.deployment.host import FIRST_TOKEN, SERVICES, hosting
 from tests.deployment.installing import installed
+from tests.deployment.runtimes import Built, Installed
 from tests.processes import until
 from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
@@ -28,17 +29,33 @@ with histopick.Client() as client:
 
 
 @pytest.fixture
-def released(tmp_path):
-    """The `bin` of that release."""
+def source(tmp_path):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this clone lacks the release's commit")
     (source := tmp_path / "source").mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
+    return source
+
+
+@pytest.fixture
+def programs(source, tmp_path):
     return installed(source, Path(sys.prefix), tmp_path / "released")
 
 
-def test_jobs_and_scores_outlive_an_upgrade(released, api_programs, tmp_path, home, monkeypatch):
+@pytest.fixture
+def released(runtime, source, programs):
+    if isinstance(runtime, Installed):
+        return Installed(programs, programs)
+    build = ["make", "images", "BUILDER=buildah", "TARGETS=api worker", "TAG=0.2.0"]
+    # buildah 1.28 cannot mount a cached stage, as that Dockerfile asks.
+    subprocess.run([*build, "BUILDAH_LAYERS=false", f"SOURCE={source}"], cwd=ROOT, check=True)
+    return Built("0.2.0", {"histopick-worker-cpu": "histopick-worker"})
+
+
+def test_jobs_and_scores_outlive_an_upgrade(
+    released, programs, runtime, tmp_path, home, monkeypatch
+):
     def jobs():
         return [s for (s,) in host.servers.sql("SELECT state FROM jobs ORDER BY id", "histopick")]
 
@@ -47,14 +64,14 @@ def test_jobs_and_scores_outlive_an_upgrade(released, api_programs, tmp_path, ho
 
     def old_client(*command):
         variables = os.environ | {"HISTOPICK_URL": host.url, "HISTOPICK_TOKEN": token}
-        return subprocess.check_output([released / command[0], *command[1:]], env=variables)
+        return subprocess.check_output([programs / command[0], *command[1:]], env=variables)
 
     tiles = write_class_folders(tmp_path / "tiles", patient="")
     *files, later = sorted(write_dino_run(tmp_path / "run", range(1, 9)).glob("*.pth"))
-    with hosting(from_compose(), from_compose(), tmp_path, api_programs) as host:
-        host.run("migrate", programs=released)
-        old = [host.start(name, programs=released) for name in SERVICES]
-        token = host.run("registry", FIRST_TOKEN, programs=released).strip()
+    with hosting(from_compose(), from_compose(), tmp_path, runtime) as host:
+        host.run("migrate", runtime=released)
+        old = [host.start(name, runtime=released) for name in SERVICES]
+        token = host.run("registry", FIRST_TOKEN, runtime=released).strip()
         host.until_healthy(*old)
         host.start_proxy()
         old_client("python", "-c", LOG, tiles, *files)
@@ -64,7 +81,7 @@ def test_jobs_and_scores_outlive_an_upgrade(released, api_programs, tmp_path, ho
         ):
             client.run("new").set_suite(tiles, budget="auto")
 
-        old.append(host.start("worker-cpu", programs=released))
+        old.append(host.start("worker-cpu", runtime=released))
         until(lambda: {"done", "running", "queued"} <= {*jobs()})
         for process in old:
             process.terminate()

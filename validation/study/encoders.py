@@ -1,4 +1,4 @@
-"""Encoders from random to good, each under both nuclei decoders and both linear heads."""
+"""Encoders from random to good, each under both linear heads."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,6 @@ from tools.folders import real_data
 from validation.study.training import RUN, START
 
 NOISE = (0.5, 0.25)
-# Tiles lie 101 pixels apart, so each cuts a nucleus into other patches than its neighbours do.
-PAPER_DECODER = {"width": 8, "epochs": 4, "batch": 4, "overlap": 0.55, "learning_rate": 3e-3}
-DECODERS = {"light": {}, "paper": {"paper": PAPER_DECODER, "repeats": 2}}
 
 
 def encoders(folder: Path) -> dict[str, str | Path]:
@@ -29,12 +26,9 @@ def encoders(folder: Path) -> dict[str, str | Path]:
 
 
 def score(name: str, encoder: str | Path, tiles: Path) -> None:
-    """Two runs of one checkpoint, since a run has one decoder."""
-    benchmarks = {"monuseg": real_data() / "MoNuSeg", "linear": tiles, "logistic:logistic": tiles}
-    for decoder, settings in DECODERS.items():
-        config = {"nuclei": {"decoder": decoder, **settings}}
-        done = histopick.evaluate(encoder, f"{decoder}-{name}", None, benchmarks, config=config)
-        assert not done.problems, done.problems
+    benchmarks = {"linear": tiles, "logistic:logistic": tiles}
+    done = histopick.evaluate(encoder, f"heads-{name}", None, benchmarks)
+    assert not done.problems, done.problems
 
 
 def _with_noise(folder: Path, noise: float) -> Path:

@@ -38,9 +38,6 @@ def tile_tables(folder: Path) -> tuple[Path, Path]:
 
 def train(training: Path, test: Path) -> None:
     held_out = {
-        "logistic:logistic": training,
-        "few_shot:few_shot": training,
-        "robustness:robustness": training,
         "test_linear:linear": test,
         "test_few_shot:few_shot": test,
         "test_robustness:robustness": test,
@@ -58,5 +55,6 @@ def train(training: Path, test: Path) -> None:
     epochs = range(0, settings["epochs"] + 1, settings["save_every"])
     histopick(
         *("evaluate", *(f"{RUN}@{epoch}" for epoch in epochs), "--run", EVERY_SCORE),
+        f"--benchmark=logistic:logistic={training}",
         *(f"--benchmark={name}={table}" for name, table in held_out.items()),
     )

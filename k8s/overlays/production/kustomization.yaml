@@ -7,8 +7,9 @@ resources:
   - network.yaml
 
 images:
-  - {name: histopick-api, newName: registry.example.org/histopick-api, newTag: 0.2.0}
-  - {name: histopick-worker, newName: registry.example.org/histopick-worker, newTag: 0.2.0}
+  - {name: histopick-api, newName: registry.example.org/histopick-api, newTag: 0.3.0}
+  - {name: histopick-worker, newName: registry.example.org/histopick-worker, newTag: 0.3.0}
+  - {name: histopick-worker-cpu, newName: registry.example.org/histopick-worker-cpu, newTag: 0.3.0}
 
 configMapGenerator:
   - name: histopick
