@@ -9,6 +9,22 @@ LEAST_PIXELS = 11
 _FAULTS = """least => {
   const faults = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
   if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
+  const rgba = colour => colour.match(/[\\d.]+/g).map(Number);
+  const behind = element => {
+    if (!element) return [255, 255, 255];
+    const [r, g, b, alpha = 1] = rgba(getComputedStyle(element).backgroundColor);
+    const under = behind(element.parentElement);
+    return [r, g, b].map((own, n) => alpha * own + (1 - alpha) * under[n]);
+  };
+  // As WCAG 2 defines it.
+  const luminance = colour => [0.2126, 0.7152, 0.0722].reduce((sum, weight, n) => {
+    const part = colour[n] / 255;
+    return sum + weight * (part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4);
+  }, 0.05);
+  const contrast = element => {
+    const ratio = luminance(rgba(getComputedStyle(element).color)) / luminance(behind(element));
+    return Math.max(ratio, 1 / ratio);
+  };
   const controls = document.querySelectorAll("main :is(button, input, select, img)");
   const parts = [...controls].map(control => [control, control]);
   while (walker.nextNode()) {
@@ -22,6 +38,7 @@ _FAULTS = """least => {
     const svg = element.closest("svg"), size = parseFloat(getComputedStyle(element).fontSize);
     const scale = svg ? svg.clientWidth / svg.viewBox.baseVal.width : 1;
     if (scale * size < least - 0.05) faults.push(`small: ${text}`);
+    if (!svg && part !== element && contrast(element) < 4.5) faults.push(`faint: ${text}`);
     if (svg && text.endsWith("…")) faults.push(`cut short: ${text}`);
     if (element.closest("#scores table, .confusion")) continue;
     const frame = (svg ?? element.closest(".scroll") ?? document.body).getBoundingClientRect();

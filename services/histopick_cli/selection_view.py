@@ -20,7 +20,8 @@ from histopick_cli.terminal import TerminalReporter, print_table, say
 MAX_ROWS = 60
 ACROSS_RUNS = (
     "Each row is a run's recommended checkpoint, with its measured scores. The differences are "
-    "in the mean of the smoothed scores, with paired intervals of 90% or more."
+    "in the mean of the smoothed scores, with paired intervals of 90% or more. `histopick compare` "
+    "has those of the measured scores."
 )
 
 
@@ -38,7 +39,7 @@ def print_selection(selection: Selection) -> None:
         say(f"\n{summary.headline}.", "bold green")
         for sentence in summary.grounds:
             say(sentence)
-        if best.weights and not (best.file or best.is_lost):
+        if best.weights and not (best.file or best.is_lost or selection.model):
             words = ["histopick", "export", str(selection.run), "-o", "DIR"]
             say(f"To get its weights: {shlex.join(words)}")
     if summary.stopped and not (selection.problems or selection.runs):
@@ -80,7 +81,9 @@ def _print_run(selection: Selection, summary: Summary) -> None:
         say()
     for title, names in summary.roles.items():
         say(f"{title}: {names}")
-    _print_caveats(selection, summary.left_out)
+    _print_caveats(selection, summary.left_out or summary.gaps)
+    if selection.model:
+        return
     if any(selection.picks.values()) and len(epochs) > 1:
         _print_candidates(selection, summary)
         _print_picks(selection, voters)
@@ -116,7 +119,7 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
     if any(pick and pick.file for pick in picks):
         rows.append(["file", *(pick and pick.file for pick in picks)])
     rows += [
-        [column, *(pick and _cell(selection, pick, column) for pick in picks)]
+        [selection.title(column), *(pick and _cell(selection, pick, column) for pick in picks)]
         for column in voting + selection.held_out()
     ]
     if any(sure := [pick and pick.confidence for pick in picks]):
@@ -129,7 +132,7 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
     finals = sorted({pick.final_epoch for pick in picks if pick})
     last = "final" if finals == selection.table["epoch"][-1:] else "last scored"
     say(
-        f"\nIn brackets: the gain over the {last} checkpoint ({axis} "
+        f"\nIn brackets: the change from the {last} checkpoint ({axis} "
         f"{truncated_list(finals, 3, ' or ')})."
     )
     if (
@@ -138,16 +141,18 @@ def _print_picks(selection: Selection, voting: list[str]) -> None:
         and best.epoch != best.final_epoch
     ):
         intervals = (
-            f"{c} {low:+z.3f} to {high:+z.3f}" for c, (low, high) in best.confidence.gain.items()
+            f"{selection.title(column)} {low:+z.3f} to {high:+z.3f}"
+            for column, gains in best.confidence.gain.items()
+            for low, high in [selection.as_changes(column, gains)]
         )
-        say(f"The all_round gains, with 95% confidence: {'; '.join(intervals)}.")
+        say(f"The all_round changes, with 95% confidence: {'; '.join(intervals)}.")
     for name, pick in selection.picks.items():
         if pick is None and name != "all_round" and name not in selection.columns.values():
             say(f"There is no {name} pick, since there is no {name} benchmark.")
 
 
 def _cell(selection: Selection, pick: Pick, column: str) -> str | None:
-    value, gain = selection.value(column, pick.epoch), pick.gain.get(column)
-    if column in selection.held_out():
-        gain = selection.change(column, pick.epoch, pick.final_epoch)
-    return number(value) if gain is None else f"{number(value)} ({gain:+z.4f})"
+    value = number(selection.value(column, pick.epoch))
+    is_shown = column in pick.gain or column in selection.held_out()
+    change = selection.change(column, pick.epoch, pick.final_epoch) if is_shown else None
+    return value if change is None else f"{value} ({change:+z.4f})"

@@ -32,6 +32,12 @@ async function drawCharts() {
 let shown = document.querySelector("main").innerHTML;
 let latestRequest = 0;
 
+// A click is lost if its button is replaced between the press and the release.
+let isPressed = false;
+for (const name of ["pointerdown", "pointerup", "pointercancel"]) {
+  addEventListener(name, () => (isPressed = name === "pointerdown"));
+}
+
 async function show(url) {
   const request = ++latestRequest;
   const response = await fetch(url);
@@ -40,6 +46,8 @@ async function show(url) {
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const fresh = page.querySelector("main");
   if (request !== latestRequest || fresh.innerHTML === shown) return;
+  if (isPressed || document.querySelector("main :is(td:has(button), form[method=post]):hover")) return;
+  if (document.querySelector("tbody:hover [data-job]")) return showStates(fresh);
   shown = fresh.innerHTML;
 
   const main = document.querySelector("main");
@@ -58,6 +66,16 @@ async function show(url) {
   await drawCharts();
   for (const region of regions()) region.scrollTo(...(scrolled.get(region.ariaLabel) ?? [0, 0]));
   main.style.minHeight = "";
+}
+
+// While the pointer is among the jobs, each row and its button stay where they are.
+function showStates(fresh) {
+  for (const row of document.querySelectorAll("[data-job]")) {
+    const state = fresh.querySelector(`[data-job="${row.dataset.job}"] [data-state]`);
+    row.style.height = `${row.offsetHeight}px`;
+    if (state) row.querySelector("[data-state]").replaceWith(state);
+  }
+  shown = null;
 }
 
 // What a control does, and not its place, which may now be that of another job's Cancel.

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 
 from histopick.schemas.jobs import JobInfo, JobLog, JobState, WorkerInfo
 from histopick.schemas.miso import ReportCard
+from histopick.schemas.runs import RunInfo
 from histopick_dashboard.visit import Visit
 
 router = APIRouter()
@@ -19,8 +20,9 @@ async def jobs(
     if not state and after < 0:  # the oldest jobs run first, and would be on the last page
         running = (await visit.rows(JobInfo, "/jobs", run=run, state="running")).items
         page.items = running + [job for job in page.items if job.id not in {r.id for r in running}]
+    info = await visit.get(RunInfo, f"/runs/{run}") if run and page.items else None
     workers = await visit.rows(WorkerInfo, "/workers")
-    return visit.page("jobs.html", jobs=page, workers=workers.items, state=state)
+    return visit.page("jobs.html", jobs=page, workers=workers.items, state=state, run=info)
 
 
 @router.get("/jobs/{job_id}")
@@ -36,6 +38,12 @@ async def job(visit: Visit, job_id: int) -> Response:
 async def act(visit: Visit, job_id: int, action: Literal["cancel", "retry"]) -> Response:
     await visit.send("POST", f"/jobs/{job_id}/{action}")
     return visit.go_to(f"/jobs/{job_id}")
+
+
+@router.post("/runs/{run_id}/jobs/{action}")
+async def act_on_run(visit: Visit, run_id: int, action: Literal["cancel", "retry"]) -> Response:
+    await visit.send("POST", f"/runs/{run_id}/jobs/{action}")
+    return visit.go_to(f"/jobs?run={run_id}")
 
 
 @router.get("/miso")

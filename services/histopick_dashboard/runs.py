@@ -5,19 +5,22 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import numpy as np
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
-from histopick.render.charts.curves import runs_figure
 from histopick.render.charts.figures import drawn, of_sites, selection_figures, spectrum
+from histopick.render.charts.plots import runs_figure
 from histopick.render.charts.rendering import MEDIA_TYPES, Format, Spec, rendered
+from histopick.render.comparison import legend_of, parts_of
+from histopick.schemas.comparisons import Comparison
 from histopick.schemas.explanations import Losses
+from histopick.schemas.jobs import RunProgress
 from histopick.schemas.runs import Chart, CheckpointInfo, RunInfo, RunOrder, RunSummary
-from histopick.schemas.selections import Comparison, Selection
-from histopick.scores.outcome import BY_SITE, WORST_SITE
+from histopick.schemas.selections import Selection, titled
+from histopick.scores.outcome import BY_SITE, SITE_ITEMS, WORST_SITE
 from histopick_dashboard.visit import Visit
 
 router = APIRouter()
@@ -35,6 +38,16 @@ class _Choices:
     @property
     def off(self) -> list[str]:
         return [name for name in self.shown or () if name not in (self.vote or ())]
+
+    @property
+    def is_tried(self) -> bool:
+        return bool(self.off or self.smooth)
+
+    @property
+    def query(self) -> str:
+        """Return what a link needs to keep the what-if."""
+        pairs = [*(("shown", name) for name in self.off), *[("smooth", "true")] * self.smooth]
+        return f"?{urlencode(pairs)}" if pairs else ""
 
     async def selection(self, visit: Visit, run: int) -> Selection:
         body = {
@@ -84,6 +97,10 @@ async def run(visit: Visit, run_id: int, choices: Choices) -> Response:
         run=info,
         selection=selection,
         choices=choices,
+        link=lambda epoch: f"/runs/{run_id}/checkpoints/{epoch}{choices.query}",
+        progress=await visit.get(RunProgress, f"/runs/{run_id}/progress")
+        if info.jobs_left
+        else None,
         tiles=losses.mistakes,
         benchmarks=[n for n, role in roles if role not in ("rank", "ignored") or n in choices.off],
         figures=selection_figures(selection, raw=choices.raw) if info.checkpoints else {},
@@ -105,7 +122,7 @@ async def spectrum_file(visit: Visit, run_id: int, epoch: int, form: Format) -> 
 
 
 @router.get("/runs/{run_id}/checkpoints/{epoch}")
-async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
+async def checkpoint(visit: Visit, run_id: int, epoch: int, choices: Choices) -> Response:
     info, route = await visit.get(RunInfo, f"/runs/{run_id}"), f"/runs/{run_id}/checkpoints/{epoch}"
     found = await visit.get(CheckpointInfo, route)
     may_see, charts = [], defaultdict(list)  # of those datasets that the visitor may see
@@ -120,14 +137,15 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
             for file in result.charts():
                 charts[name].append(await visit.get(Chart, f"{artifacts}/{file}"))
         if WORST_SITE in result.scores:
-            charts[name].append(of_sites(evaluation.scoring.score, result.details[BY_SITE]))
-    selection = await _Choices().selection(visit, run_id)
+            score = titled(evaluation.scoring.score, evaluation.scoring.direction)
+            counts = result.details.get(SITE_ITEMS, {})
+            charts[name].append(of_sites(score, result.details[BY_SITE], counts))
+    selection = await choices.selection(visit, run_id)
     row, table = selection.table["epoch"].index(epoch), selection.table
     computed = {n for e in info.evaluations for n in e.metric_names.values()}
     silent = [
         n for n, role in selection.metrics().items() if role == "ignored" and n not in computed
     ]
-    place = found.location
     return visit.page(
         "checkpoint.html",
         run=info,
@@ -135,7 +153,7 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
         selection=selection,
         computed=computed,
         reported={name: table[name][row] for name in silent if table[name][row] is not None},
-        staleness=place and place.host is None and place.staleness(),
+        choices=choices,
         may_see=may_see,
         charts={name: [(chart, drawn(chart)) for chart in own] for name, own in charts.items()},
         spectrum=await _spectrum(visit, route),
@@ -143,13 +161,26 @@ async def checkpoint(visit: Visit, run_id: int, epoch: int) -> Response:
 
 
 @router.get("/compare")
-async def compare(visit: Visit, run: Annotated[list[int] | None, Query()] = None) -> Response:
-    comparison = await visit.get(Comparison, "/comparison", run=run, curves=True) if run else None
+async def compare(
+    visit: Visit, choices: Choices, run: Annotated[list[int] | None, Query()] = None
+) -> Response:
+    comparison = Comparison(columns=[], rows=[], warnings=[])
+    if run:
+        comparison = await visit.get(
+            Comparison, "/comparison", run=run, ignore=choices.off, curves=True
+        )
     ids = {(await visit.get(RunInfo, f"/runs/{n}")).full_name: n for n in dict.fromkeys(run or ())}
-    chart, notes = (
-        runs_figure(comparison.curves) if comparison and comparison.curves else (None, [])
+    chart, notes = runs_figure(comparison.curves) if comparison.curves else (None, [])
+    return visit.page(
+        "compare.html",
+        comparison=comparison,
+        tables=parts_of(comparison) if comparison.columns else [],
+        legend=legend_of(comparison),
+        choices=choices,
+        ids=ids,
+        chart=chart,
+        notes=notes,
     )
-    return visit.page("compare.html", comparison=comparison, ids=ids, chart=chart, notes=notes)
 
 
 async def _spectrum(visit: Visit, checkpoint: str) -> Spec | None:

@@ -19,7 +19,13 @@ from typing import NoReturn, cast
 
 from histopick._utils.devices import explaining_gpu_memory
 from histopick.encoders import factories
-from histopick.errors import GpuMemoryError, HistopickError, UnavailableError, from_os_error
+from histopick.errors import (
+    MORE_MEMORY,
+    GpuMemoryError,
+    HistopickError,
+    UnavailableError,
+    from_os_error,
+)
 from histopick.schemas.jobs import EVALUATING, JobKind
 from histopick_store.job_queue import Claim, LostClaimError
 from histopick_store.settings import StoreSettings
@@ -88,6 +94,9 @@ def run(attempt: Attempt) -> Reply:
     except OSError as error:
         reply.error = str(from_os_error(error))
     except Exception as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's
+            reply.error = f"It ran out of memory. {MORE_MEMORY}"
+            return reply
         reply.error = f"Unexpected {type(error).__name__}: {error}. The job's log has the details."
         reply.traceback = traceback.format_exc()
     reply.seconds = time.monotonic() - started

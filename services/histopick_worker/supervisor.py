@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from sqlalchemy.orm import Session
 
 from histopick._utils.devices import Device, probed
-from histopick.errors import UnavailableError
+from histopick.errors import MORE_MEMORY, UnavailableError
 from histopick_store import job_queue
 from histopick_store.job_queue import Claim, LostClaimError
 from histopick_store.logs import log
@@ -85,9 +85,8 @@ class ChildProcess:
             error = f"It made no progress for {self._stall_seconds:g} s."
             return Reply(error=error, retryable=True, has_crashed=True)
         if line is None:
-            error = (
-                f"Its process died with status {self._process.wait()}, perhaps for lack of memory."
-            )
+            died = f"Its process died with status {self._process.wait()}"
+            error = f"{died}, perhaps for lack of memory. {MORE_MEMORY}"
             return Reply(error=error, retryable=True, has_crashed=True)
         return Reply.model_validate_json(line)
 

@@ -3,6 +3,15 @@
 import errno
 from typing import ClassVar
 
+DIVERGED = (
+    "Its weights have diverged, so a retry cannot help. To forget them, move the file away, and "
+    "give `histopick run rewind` the last good checkpoint."
+)
+MORE_MEMORY = (
+    "Give the worker more memory, or run fewer at once. To need less, use --profile quick, or "
+    "lower the method's `tiles` or `batch` in a --config file."
+)
+
 
 class HistopickError(Exception):
     """Work failed for a reason that the message explains."""

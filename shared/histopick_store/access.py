@@ -146,3 +146,15 @@ def matches(given: str | None, secret: str) -> bool:
 def _hash(secret: str) -> str:
     # 256 random bits need neither a salt nor a slow hash.
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def where_the_data_is(db: Session, team: int) -> str | None:
+    """Tell a team that sees nothing that this machine's commands have stored it for another."""
+    local = select(Team.id).where(Team.name == LOCAL_TEAM, Team.id != team).scalar_subquery()
+    if not any(db.scalar(select(m.id).where(m.team_id == local).limit(1)) for m in (Run, Dataset)):
+        return None
+    return (
+        f"The runs and datasets of this home belong to the team {LOCAL_TEAM}, and another team "
+        f"sees only what is shared. For a token that sees them, use `histopick admin token --team "
+        f"{LOCAL_TEAM} --role reader`. Or share one with `histopick run share` or `dataset share`."
+    )

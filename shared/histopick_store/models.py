@@ -1,5 +1,6 @@
 """The database's tables. A change here needs a migration."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from histopick.schemas.common import Axis, Position
 from histopick.schemas.jobs import JobKind, JobState
 from histopick.schemas.readings import READER_VERSION, Location, Reading
+from histopick.schemas.runs import REFERENCE
 from histopick.schemas.selections import AliasName, Direction, Role
 from histopick.schemas.settings import Pool, Precision
 from histopick.schemas.suites import Budget, Scoring
@@ -167,6 +169,11 @@ class Run(Base):
     def voters(self) -> list["Evaluation"]:
         """Return the benchmarks that vote in the recommendation."""
         return [each for each in self.evaluations if each.decides and each.votes]
+
+    def model_in(self, checkpoints: Sequence[tuple[int, str | None]]) -> str | None:
+        """Name the reference model that it holds, if any, given its epochs and their files."""
+        is_one = self.name.startswith(REFERENCE) and [epoch for epoch, _ in checkpoints] == [0]
+        return checkpoints[0][1] if is_one else None
 
     @property
     def is_trained(self) -> bool:

@@ -184,12 +184,14 @@ class Queue:
     def _add(self, kind: JobKind, checkpoint: Checkpoint, spec: EvaluateSpec, work: int) -> None:
         doing = "Evaluating" if spec.slide is None else f"Embedding slide {spec.slide + 1} for"
         decides = any(e.decides for e in self.run.evaluations if e.name in spec.protocols)
+        model = self.run.model_in([(checkpoint.epoch, checkpoint.file)])
+        subject = model or self.run.at(checkpoint.epoch) if checkpoint.id else "random weights"
         job = Job(
             team_id=self.run.team_id,
             run_id=self.run.id,
             checkpoint_id=checkpoint.id,
             kind=kind,
-            title=f"{doing} {self.run.at(checkpoint.epoch) if checkpoint.id else 'random weights'}",
+            title=f"{doing} {subject}",
             affects_pick=self.affects_pick,
             delay=WAITING if decides else NO_SAY,
             pool=self.run.pool,

@@ -87,6 +87,7 @@ def run_table(db: Session, run: Run, options: TableOptions | None = None) -> Sco
         epochs=list(epochs),
         columns={},
         axis=run.axis,
+        model=run.model_in([(row.epoch, row.file) for row in rows]),
         files={epoch: file for epoch, file in zip(epochs, files, strict=True) if file},
         weights={epoch: digest for epoch, digest in zip(epochs, weights, strict=True) if digest},
     )

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from histopick._utils.files import Memo, cache_of
+from histopick.checkpoints.vetting import staleness
 from histopick.schemas.common import Notice
 from histopick.schemas.jobs import EVALUATING, STOPPED_STATES
 from histopick.schemas.selections import Advice, Selection, StoppedJob, TableOptions, WorkDone
@@ -16,6 +18,7 @@ from histopick_store.models import Checkpoint, Job, Run
 from histopick_store.reconcile import is_provisional
 from histopick_store.results import run_table
 from histopick_store.searching import work_done
+from histopick_store.store import Store
 
 
 def selection_of(
@@ -28,7 +31,6 @@ def selection_of(
     selection.profile = run.suite["profile"] if run.suite else None
     selection.advice = WHILE_PROVISIONAL if provisional else selection.advice
     selection.stopped, selection.work = _stopped(db, run), work_done(db, run)
-    _vet_files(db, run, selection)
     selection.notices += [*_caveats(run, selection), *_of_the_floor(db, run)]
     return selection
 
@@ -66,28 +68,38 @@ def unfinished(db: Session, run: Run, name: str) -> Iterator[Notice]:
 
 
 def _stopped(db: Session, run: Run) -> list[StoppedJob]:
-    jobs = select(Job.id.label("job"), Checkpoint.epoch, Job.state).join(Job.checkpoint)
+    jobs = select(Job.id.label("job"), Checkpoint.epoch, Job.state, Job.error).join(Job.checkpoint)
     jobs = jobs.where(Job.run_id == run.id, Job.state.in_(STOPPED_STATES)).order_by(Job.id)
     return [StoppedJob(**row) for row in db.execute(jobs).mappings()]
 
 
-def _vet_files(db: Session, run: Run, selection: Selection) -> None:
-    """Check the chosen files. Those of another machine are for its client to check."""
+def staleness_of(store: Store, run: Run, row: Checkpoint) -> str | None:
+    """Check a home's own file. That may read it, so no transaction should be open.
+
+    The files of another machine are for its client to check.
+    """
+    if not (place := row.place) or place.host:
+        return None
+    reading, memo = (
+        row.how_read if row.reading else None,
+        Memo(cache_of(store.settings.home) / "memo"),
+    )
+    return staleness(place, row.weights, reading, run.reader_version, memo)
+
+
+def vet_files(store: Store, run: Run, selection: Selection) -> None:
     choices = selection.choices().values()
     chosen = select(Checkpoint).filter_by(run_id=run.id).order_by(Checkpoint.epoch)
-    for row in db.scalars(chosen.where(Checkpoint.epoch.in_([c.epoch for c in choices]))):
+    with store.transaction() as db:
+        rows = db.scalars(chosen.where(Checkpoint.epoch.in_([c.epoch for c in choices]))).all()
+    for row in rows:
         for choice in choices:
             choice.is_lost |= row.pruned and choice.epoch == row.epoch
-        place = row.place if row.file or row.in_place else None
-        if place and place.host is None and (why := place.staleness()):
+        if (row.file or row.in_place) and (why := staleness_of(store, run, row)):
             selection.disown_file(row.epoch, why, has_copy=not (row.in_place or row.pruned))
         elif row.pruned:
-            selection.notices.append(
-                Notice(
-                    "pruned",
-                    f"The weights of {run.at(row.epoch)} were pruned, so use your own file of it.",
-                )
-            )
+            text = f"The weights of {run.at(row.epoch)} were pruned, so use your own file of it."
+            selection.notices.append(Notice("pruned", text))
 
 
 def _caveats(run: Run, selection: Selection) -> Iterator[Notice]:

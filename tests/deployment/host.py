@@ -78,11 +78,14 @@ class Host:
             assert process.poll() is None, process.log.read_text()
 
     def start_proxy(self):
-        command = [program("caddy"), "run", "--config", self.folder / "Caddyfile"]
-        variables = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
-        proxy = self._spawn(subprocess.Popen, command, variables, self.folder / "proxy.log")
+        proxy = self.start_caddy(self.folder)
         proxy.passes_probes = lambda: _answers(f"{self.url}/readyz")
         self.until_healthy(proxy)
+
+    def start_caddy(self, folder):
+        command = [program("caddy"), "run", "--config", folder / "Caddyfile"]
+        variables = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+        return self._spawn(subprocess.Popen, command, variables, folder / "proxy.log")
 
     def _spawn(self, popen, command, variables, log):
         with log.open("w") as file:

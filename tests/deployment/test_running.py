@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx2
 import psycopg2
 import pytest
+from safetensors.torch import load
 
 import histopick
 from tests.deployment.definitions import (
@@ -25,7 +27,7 @@ from tests.deployment.definitions import (
     secret_of,
 )
 from tests.deployment.host import FIRST_TOKEN, hosting
-from tests.processes import finish, start, until
+from tests.processes import finish, listening, start, until
 from tools.fixtures.miniatures import (
     SMALL_SAMPLES,
     TINY_MISO,
@@ -96,6 +98,42 @@ def test_the_main_job_runs_through_the_one_url(host, tiles, tmp_path, home):
     worker.kill()
 
 
+@pytest.mark.parametrize("host", ["compose"], indirect=True)
+def test_downloads_and_moved_files_behind_tls_and_a_dashboard_of_its_own(host, tmp_path, home):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    make += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(make, check=True, capture_output=True)
+    url, trusted = f"https://127.0.0.1:{port}", ssl.create_default_context(cafile=certificate)
+    site = f"{url} {{\nbind 127.0.0.1\ntls {certificate} {key}\nreverse_proxy {host.url}\n}}"
+    (tmp_path / "Caddyfile").write_text(f"{{\nadmin off\nauto_https off\n}}\n{site}")
+    host.start_caddy(tmp_path)
+    until(lambda: listening(port))
+
+    [file] = write_dino_run(tmp_path / "run", [1]).iterdir()
+    with (
+        histopick.Client(host.url, host.token) as client,
+        httpx2.Client(
+            base_url=url, verify=trusted, trust_env=False, headers={"Accept": "text/html"}
+        ) as browser,
+    ):
+        (run := client.run("moved")).log_checkpoint(file, metrics={"f1": 0.5})
+        signed_in = browser.post("/sign-in", data={"token": host.token}, headers={"Origin": url})
+        assert {"Secure", "HttpOnly"} <= {*signed_in.headers["set-cookie"].split("; ")}
+        run.metrics()
+        file.chmod(0o440)
+        assert run.select().recommended.file == file.name
+        file.rename(tmp_path / "away")
+        assert run.select().recommended.file is None
+        link = re.search(r'href="([^"]+)">Download', browser.get(f"/runs/{run.id}").text)[1]
+        assert {key.split(".")[0] for key in load(browser.get(link).content)} == {"student"}
+        missing = browser.get(link.replace("checkpoints/1", "checkpoints/2"))
+        assert (missing.status_code, "<h1>That did not work" in missing.text) == (404, True)
+        assert (
+            browser.post(f"/runs/{run.id}/jobs/cancel", headers={"Origin": url}).status_code == 303
+        )
+
+
 @pytest.mark.parametrize("host", ["compose", "small"], indirect=True)
 def test_every_other_kind_of_job_runs(host, real_data, tmp_path, home):
     def run(*command):
@@ -109,7 +147,7 @@ def test_every_other_kind_of_job_runs(host, real_data, tmp_path, home):
     host.until_healthy(*workers)
     settings = {"pool": "cpu", "repeats": 1, "linear": {"tiles": 200}}
     settings["nuclei"] = {"crop": 224, "light": {"steps": 4}}
-    settings["train"] = TINY_TRAINING | {"epochs": 1, "loaders": 1}
+    settings["train"] = TINY_TRAINING | {"epochs": 2, "loaders": 1}
     config = ["--profile=quick", "--config", write_toml(tmp_path / "c.toml", **settings)]
     real = [
         real_data / "checkpoints/dino-run/checkpoint.pth",

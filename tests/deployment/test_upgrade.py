@@ -49,7 +49,9 @@ def released(runtime, source, programs):
         return Installed(programs, programs)
     build = ["make", "images", "BUILDER=buildah", "TARGETS=api worker", "TAG=0.2.0"]
     # buildah 1.28 cannot mount a cached stage, as that Dockerfile asks.
-    subprocess.run([*build, "BUILDAH_LAYERS=false", f"SOURCE={source}"], cwd=ROOT, check=True)
+    build += ["BUILDAH_LAYERS=false", f"SOURCE={source}"]
+    if subprocess.run(["buildah", "images", "histopick-worker:0.2.0"]).returncode:
+        subprocess.run(build, cwd=ROOT, check=True)
     return Built("0.2.0", {"histopick-worker-cpu": "histopick-worker"})
 
 

@@ -5,9 +5,14 @@ import sys
 from dataclasses import dataclass
 
 import pytest
+from fastapi.testclient import TestClient
 
 import histopick
 from histopick_cli.__main__ import main
+from histopick_local import create_app
+from histopick_store import access
+from histopick_store.settings import StoreSettings
+from histopick_store.store import Store
 from tools.fixtures.miniatures import write_class_folders, write_dino_run
 
 
@@ -73,3 +78,21 @@ def suite(tmp_path, tiles):
     """The flags of a small sweep."""
     (tmp_path / "small.toml").write_text("repeats = 2\n[lidar]\ntiles = 8\nviews = 3\n")
     return ["--tiles", tiles, "--benchmark", f"crc={tiles}", "--config", tmp_path / "small.toml"]
+
+
+@pytest.fixture
+def visit(client):
+    """Gives a browser on the client's home, signed in with a new token."""
+    store = Store(StoreSettings())
+    services = ["registry", "selection", "dashboard"]
+    app = create_app(store, lambda secret: access.authenticate(store, secret), services)
+
+    def visit(role="writer", team="local"):
+        with store.transaction() as db:
+            secret = access.issue(db, access.team_named(db, team), role, f"the {role}")[1]
+        (browser := TestClient(app, headers={"Accept": "text/html"})).get(
+            f"/sign-in?token={secret}"
+        )
+        return browser
+
+    return visit

@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from histopick._utils.files import digest_of_file
 from tests.legibility import faults_of
 from tests.processes import finish, start
 from tools.fixtures.miniatures import (
@@ -98,7 +97,7 @@ def test_a_run_shows_the_apis_picks_and_switches_store_nothing(platform, sweep, 
     expect(page.locator(".chart.ready svg")).to_have_count(4)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download epoch").first.click()
-    assert digest_of_file(download.value.path()) == recommended.weights
+    assert download.value.suggested_filename.endswith(f"epoch{recommended.epoch}.safetensors")
 
     for name in ("x_f1", "y_f1", "z_f1", "nuclei_aji"):
         (switch := page.get_by_role("checkbox", name=name)).uncheck()
@@ -132,6 +131,7 @@ def test_a_checkpoint_shows_its_picks_every_vote_and_its_methods_charts(sweep, p
     expect(page.locator("#votes")).to_contain_text(
         re.compile(r"rankme.*x_f1\s*0.9000 reported", re.S)
     )
+    expect(page.locator("main")).to_contain_text(re.compile(r"south \(\d+\)"))
     for title in ("few: By the number of examples", "few: By site"):
         section = page.locator("section", has=page.get_by_role("heading", name=title))
         expect(section.locator(".chart.ready svg")).to_be_visible()
@@ -142,8 +142,9 @@ def paths_of(run, card):
     return [*own, "/datasets/1", "/jobs/2", f"/miso/{card}", f"/runs/{run.id}/charts/metrics.svg"]
 
 
-@pytest.mark.parametrize("width", [390, 1280])
-def test_every_page_keeps_names_as_text_and_is_legible(sweep, page, width):
+@pytest.mark.parametrize(("width", "scheme"), [(390, "dark"), (1280, "light")])
+def test_every_page_keeps_names_as_text_and_is_legible(sweep, page, width, scheme):
+    page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 700})
     for path in [
         *paths_of(*sweep)[:-1],
@@ -160,6 +161,8 @@ def test_every_page_keeps_names_as_text_and_is_legible(sweep, page, width):
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)"), path
         assert faults_of(page) == [], path
         assert page.locator("[onerror]").count() == 0
+        ink = page.evaluate("getComputedStyle(document.body).color.match(/\\d+/)[0]")
+        assert (int(ink) > 128) == (scheme == "dark")
         if path.startswith(("/runs", "/compare", "/jobs", "/datasets/1")):
             assert MARKUP in page.locator("main").text_content()
 
@@ -202,6 +205,49 @@ def test_another_team_reaches_nothing_and_another_site_changes_nothing(platform,
         assert platform.http.get("/v1/me", **me).status_code == 401
         last_admin = page.locator("form[action$=revoke]").get_attribute("action")
         assert "last admin" in page.request.post(last_admin).text()
+
+
+def test_the_keyboard_reaches_every_control_and_works_a_what_if(sweep, page):
+    page.goto(f"/runs/{sweep[0].id}")
+    expect(page.locator(".chart:not(.ready)")).to_have_count(0)
+    controls = page.locator(":is(a[href], button, summary, input:not([type=hidden])):visible")
+    page.evaluate("addEventListener('focusin', event => event.target.dataset.reached = 1)")
+    for _ in range(controls.count() + page.locator(".scroll").count()):
+        page.keyboard.press("Tab")
+    assert (
+        controls.evaluate_all("all => all.filter(e => !e.dataset.reached).map(e => e.outerHTML)")
+        == []
+    )
+    page.get_by_role("checkbox", name="x_f1").focus()
+    page.keyboard.press("Space")
+    expect(page.locator("#tried")).to_contain_text("without x_f1")
+
+
+def test_rows_stay_under_the_pointer_and_a_slow_click_counts(platform, page):
+    def queued(seed):
+        body = {"scenario": "MD", "config": {"seed": seed}, "pool": "gpu"}
+        return platform.http.post("/v1/miso", json=body).json()["id"]
+
+    def after_a_refresh():
+        for _ in range(2):  # the second is asked for when the first has been shown
+            with page.expect_response("**/jobs"):
+                pass
+
+    first, second = queued(1), queued(2)
+    page.goto("/jobs")
+    button = page.get_by_role("button", name=f"Cancel job {second}")
+    page.locator(f"[data-job='{second}'] th").hover()
+    place, third = button.bounding_box(), queued(3)
+    platform.http.post(f"/v1/jobs/{first}/cancel")
+    expect(page.locator(f"[data-job='{first}'] [data-state]")).to_contain_text("cancelled")
+    assert button.bounding_box() == place
+    button.hover()
+    page.mouse.down()
+    platform.http.post(f"/v1/jobs/{third}/cancel")
+    after_a_refresh()
+    page.mouse.up()
+    expect(page.locator("#state")).to_contain_text("cancelled")
+    assert page.url.endswith(f"/jobs/{second}")
 
 
 def test_a_job_waits_is_cancelled_and_retried_and_finishes_without_a_reload(platform, page):

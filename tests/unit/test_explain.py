@@ -102,7 +102,7 @@ def test_an_alarm_comes_first_unless_it_is_surely_above_every_floor(floors, abov
     assert selection.recommended == make_selection(as_table(TABLE)).recommended
     charts = [selection_figures(selection, raw=raw)["metrics"] for raw in (False, True)]
     for spec in (*charts, selection.plot().spec):
-        assert rendered(spec, "svg").decode().count(">random") == 2
+        assert rendered(spec, "svg").decode().count(">random") == 4  # each with its halo
 
 
 def lost(before, after, groups=None, sites=None):

@@ -14,7 +14,7 @@ from scipy import stats
 import histopick
 from histopick import InputError
 from histopick._utils.markup import latex_table
-from histopick.selection.comparing import rank
+from histopick.selection.comparing import compare
 from tests.notices import notices
 from validation.simulation import as_table
 from validation.verdicts import winner
@@ -45,7 +45,7 @@ def test_rows_columns_files_and_mappings_give_one_verdict(rows, tmp_path):
     assert best.interval[0] < 0.1 < best.interval[1] < 0.11
     assert [(s.run, s.epoch) for s in expected.runs] == [("lr - 2", 6), ("lr_1", 6), ("lr3", 6)]
     assert str(expected).startswith(
-        "Use epoch 6 of lr - 2.\nIt is clearly the best of 3 runs. Over lr_1: +0."
+        "Use epoch 6 of lr - 2.\nIt is clearly the best of 3 runs. It is ahead of lr_1"
     )
 
     tables = {run: own.drop(columns="run") for run, own in rows.groupby("run")}
@@ -131,13 +131,14 @@ def computed(value, resampled, **protocol):
 def test_one_test_sets_luck_cancels_and_protocols_are_never_pooled():
     luck, own = np.random.default_rng(0).normal(0, [[0.05], [0.002]], (2, 200))
     tables = {"a": computed(0.8, luck), "b": computed(0.81, luck + own)}
-    ranking, reach = rank(tables, from_first=False), 1.96 * own.std(ddof=1)
-    assert [*dict(ranking.differences["a"]).values()] == pytest.approx(
-        [-0.01, -0.01 - reach, -0.01 + reach], abs=1e-5
-    )
+    ranking, reach = compare(tables), 1.96 * own.std(ddof=1)
+    for behind in (ranking.runs[1].difference, *ranking.runs[1].differences.values()):
+        assert [*dict(behind).values()] == pytest.approx(
+            [-0.01, -0.01 - reach, -0.01 + reach], abs=1e-5
+        )
     assert "clearly the best" in ranking.verdict
-    unlike = rank(tables | {"b": computed(0.9, luck, seed=1)}, from_first=False)
-    assert (unlike.verdict, "in a and b differ in seed" in unlike.warnings[0]) == (None, True)
+    unlike = compare(tables | {"b": computed(0.9, luck, seed=1)})
+    assert (unlike.verdict, "in a and b differ in seed" in unlike.warnings[-1]) == (None, True)
 
 
 def test_the_best_of_eight_alike_runs_is_seldom_a_winner_and_a_leader_mostly_is():

@@ -52,6 +52,8 @@ def token(
         operator = Caller(store, access.team_named(db, team), "admin", "the operator")
         made, secret = access.issue(db, operator.team_id, role, name)
         Scope(db, operator).record(f"made {role} token {made.id} ({name})")
+        if note := access.where_the_data_is(db, operator.team_id):
+            TerminalReporter().note(note)
     print_result(as_json, {"id": made.id, "token": secret}, secret)
 
 

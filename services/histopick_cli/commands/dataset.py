@@ -294,7 +294,7 @@ def tile(
         if any(known.own for known in client.api.datasets(dataset)):
             client.api.reporter.note(f"{dataset} exists. Other slides or settings need a new name.")
         tiler = Tiler(client.api)
-        manifest, tiled = tile_for_training(tiler, files, settings)
+        manifest, tiled = tile_for_training(tiler, dataset, files, settings)
         for slide in tiled:
             for name in (THUMBNAIL, COORDINATES) if output else ():
                 route = f"/jobs/{slide.job}/artifacts/{name}"

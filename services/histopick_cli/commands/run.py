@@ -38,8 +38,11 @@ def list_(as_json: options.Json = False) -> None:
             (
                 (
                     r.full_name,
-                    r.checkpoints,
-                    *(e if e is None else f"{r.axis} {e}" for e in (r.last_epoch, r.recommended)),
+                    r.model or r.checkpoints,
+                    *(
+                        None if e is None or r.model else r.at(e)
+                        for e in (r.last_epoch, r.recommended)
+                    ),
                     r.created_at.astimezone().date(),
                     ", ".join(r.unfinished().values()) or None,
                 )

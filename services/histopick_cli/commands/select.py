@@ -1,7 +1,5 @@
 """The commands that answer from the scores so far: `select`, `explain`, `plot` and their kin."""
 
-import csv
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -9,35 +7,39 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import histopick
-from histopick._utils.markup import latex_table, markdown, markdown_table
-from histopick.schemas.selections import ComparedRow, Comparison, TableOptions
-from histopick.selection.summary import estimate
+from histopick.schemas.selections import TableOptions
 from histopick_cli import options
+from histopick_cli.comparison_view import print_comparison
 from histopick_cli.selection_view import print_explanation, print_selection
 from histopick_cli.terminal import (
     TerminalReporter,
     exit_with,
     print_json,
     print_result,
-    print_table,
-    say,
 )
 
 if TYPE_CHECKING:
     from histopick.client import Client
-    from histopick.render import Selection
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="RUN|FILE...", help="Runs, metric tables or trackers.")
 ]
-LEGEND = (
-    "In brackets: 95% bootstrap intervals over the test set. A dash means that there is no "
-    "score. A picked checkpoint's benchmark scores are a little too high, because it was picked "
-    "for them. Its held-out scores are not."
-)
-DIFFERENCE = "from the best"
-OF_DIFFERENCES = "Differences are in measured mean score, with paired 95% intervals."
-Table = tuple[list[str], list[list[str]]]
+Named = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="[NAME=]RUN...",
+        help="Runs or tables, and reference models: hf:OWNER/NAME, random:MODEL, avg: or a path. "
+        "Runs that are given one name are seeds of a recipe.",
+    ),
+]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric",
+        metavar="[TITLE=]METRIC",
+        help="Show only this metric, perhaps under another title. May be repeated.",
+    ),
+]
 
 
 def select(
@@ -58,7 +60,10 @@ def select(
 
     A tracker is tensorboard:DIR, mlflow:RUN_ID or wandb:ENTITY/PROJECT/RUN_ID.
     """
-    print_result(as_json, _selection(source, TableOptions.among(locals()), smooth), print_selection)
+    roles = dict(TableOptions.among(locals()))
+    with _client_for(source) as client:
+        selection = histopick.select(source, smooth, **roles, client=client)
+    print_result(as_json, selection, print_selection)
 
 
 def explain(
@@ -80,10 +85,11 @@ def explain(
 
 
 def plot(
-    source: Sources,
+    source: Named,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE.pdf|svg|png", help="The file to write.")
     ],
+    metrics: Metrics = None,
     classification: options.Classification = None,
     segmentation: options.Segmentation = None,
     other: options.Other = None,
@@ -93,17 +99,15 @@ def plot(
     axis: options.RowAxis = None,
     as_json: options.Json = False,
 ) -> None:
-    """Draw the scores of one run or of several, with error bands."""
-    selection = _selection(source, TableOptions.among(locals()), smooth=False)
-    selection.plot(output)
+    """Draw the scores of runs with error bands, and those of models as level lines."""
+    from histopick.workflows.comparison import selection_of
+
+    selection, names = selection_of(source, TableOptions.among(locals()), options.connect)
+    selection.plot(output, metrics=metrics or (), names=names)
     for warning in selection.warnings:
         TerminalReporter().note(warning)
     print_result(as_json, [output], f"Wrote {output}.")
-
-
-def _selection(sources: list[str], roles: TableOptions, smooth: bool) -> "Selection":
-    with _client_for(sources) as client:
-        return histopick.select(sources, smooth, **dict(roles), client=client)
+    exit_with(selection.problems)
 
 
 def _client_for(sources: list[str]) -> "AbstractContextManager[Client | None]":
@@ -113,13 +117,8 @@ def _client_for(sources: list[str]) -> "AbstractContextManager[Client | None]":
 
 
 def compare(
-    sources: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="RUN...",
-            help="Runs, and reference models: hf:OWNER/NAME, random:MODEL, avg: or a path.",
-        ),
-    ],
+    sources: Named,
+    metrics: Metrics = None,
     form: Annotated[
         Literal["text", "csv", "markdown", "latex"],
         typer.Option("--format", help="How to print the table."),
@@ -141,88 +140,21 @@ def compare(
     A reference model is evaluated on the first run's benchmarks and held-out tasks.
     """
     with options.connect() as client:
-        comparison = histopick.compare(sources, published=published, output=output, client=client)
+        comparison = histopick.compare(
+            sources, metrics=metrics or (), published=published, output=output, client=client
+        )
         comparison.warnings += comparison.published.warnings if comparison.published else []
         for warning in comparison.warnings if form in ("csv", "latex") and not as_json else ():
             client.api.reporter.note(warning)
-    tables = [_table(comparison, comparison.runs, of_runs=True)] if len(comparison.runs) > 1 else []
-    # With one run, the question is how its picks fare.
-    has_one_run = sum(row.pick != "reference" for row in comparison.runs) == 1
-    if picks or not tables or (has_one_run and form != "latex"):
-        tables.append(_table(comparison, comparison.rows, of_runs=False))
-    remarks = [f"{LEGEND} {OF_DIFFERENCES}", comparison.verdict] if comparison.verdict else [LEGEND]
-    if board := comparison.published:
-        cells = [[r.model, *(f"{x:.3f}" for x in (*r.scores.values(), r.mean))] for r in board.rows]
-        tables = [(["model", *board.rows[0].scores, "mean"], cells)]
-        remarks = [
-            f"Balanced accuracy, and its mean over the validation splits. From {board.source}."
-        ]
     if as_json:
         print_json(comparison)
-    elif form == "csv" and board:
-        from histopick.tables.writing import as_text
-
-        rows = ([as_text(row.model), *row.scores.values(), row.mean] for row in board.rows)
-        csv.writer(sys.stdout, lineterminator="\n").writerows([tables[0][0], *rows])
-    elif form == "csv":
-        _print_csv(comparison)
-    elif form == "latex":
-        print(
-            *(f"% {' '.join(r.split())}" for r in remarks),
-            *(latex_table(*t) for t in tables),
-            sep="\n",
-        )
-    elif form == "markdown":
-        paragraphs = map(markdown, (*remarks, *comparison.warnings))
-        print(*(markdown_table(*table) for table in tables), "\n\n".join(paragraphs), sep="\n")
     else:
-        _print_text(tables, remarks, comparison.warnings)
+        print_comparison(comparison, form, picks=picks)
     exit_with(comparison.problems)
 
 
-def _table(comparison: Comparison, rows: list[ComparedRow], *, of_runs: bool) -> Table:
-    names = [column.name for column in comparison.columns]
-    header = ["run", "pick", comparison.axis_title(), *names, DIFFERENCE]
-    cells = [
-        [row.run, row.pick, "-" if row.pick == "reference" else str(row.epoch)]
-        + [estimate(row.scores.get(name)) for name in names]
-        + [estimate(row.difference if place else None, "+")]
-        for place, row in enumerate(rows)
-    ]
-    for line in (header, *cells):  # runs are told apart by a difference, and picks by their names
-        del line[1 if of_runs else -1]
-    return header, cells
-
-
-def _print_text(tables: list[Table], remarks: list[str], warnings: list[str]) -> None:
-    for table in tables:
-        print_table(*table)
-        say()
-    say(remarks[0])
-    for warning in warnings:
-        say(f"Warning: {warning}", "yellow")
-    for verdict in remarks[1:]:
-        say(f"\n{verdict}", "bold")
-
-
-def _print_csv(comparison: Comparison) -> None:
-    from histopick.tables.writing import as_text
-
-    names, ends = (
-        [c.name for c in comparison.columns],
-        {"value": "", "low": "_low", "high": "_high"},
-    )
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    header = (as_text(name + end) for name in [*names, "difference"] for end in ends.values())
-    writer.writerow(["run", "pick", "epoch", *header])
-    for row in comparison.rows:
-        cells = [*map(row.scores.get, names), row.difference]
-        values = [getattr(cell, key, None) for cell in cells for key in ends]
-        writer.writerow([as_text(row.run), row.pick, row.epoch, *values])
-
-
 def report(
-    source: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run, or a metric table.")],
+    source: Sources,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE.html", help="The file to write.")
     ],
@@ -246,7 +178,7 @@ def report(
     smooth: options.Smooth = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write the recommendation and its charts as one HTML file, which works offline."""
+    """Write the answer, its charts and its methods as one HTML file, which works offline."""
     roles = dict(TableOptions.among(locals()))
     files = histopick.report(
         source, output, charts=charts, overlays=overlays, smooth=smooth, **roles

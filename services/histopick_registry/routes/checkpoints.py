@@ -35,6 +35,7 @@ from histopick_store.blobs import size_of
 from histopick_store.models import Checkpoint, Dataset, Evaluation, Result, Run
 from histopick_store.recording import record_epoch
 from histopick_store.results import results_of, with_weights
+from histopick_store.selections import staleness_of
 from histopick_store.web import Authenticated, EpochInPath, Paging, RowId, closed_router
 
 router = closed_router("checkpoints")
@@ -55,7 +56,8 @@ def get_checkpoint(caller: Authenticated, run_id: RowId, epoch: EpochInPath) -> 
         found = scope.db.scalars(select(Checkpoint).filter_by(run_id=run.id, epoch=epoch)).all()
         if not found:
             raise NotFoundError(f"Run {run.name} has no {run.at(epoch)}.")
-        return _infos(scope.db, run, found)[0]
+        [info] = _infos(scope.db, run, found)
+    return info.model_copy(update={"staleness": staleness_of(caller.store, run, found[0])})
 
 
 @router.put("/runs/{run_id}/checkpoints/{epoch}")

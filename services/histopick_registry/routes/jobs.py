@@ -9,10 +9,13 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, selectinload
 
+from histopick._utils.text import counted
 from histopick.errors import NotFoundError
 from histopick.schemas.common import Id, Name, Page
 from histopick.schemas.jobs import (
     ACTIVE_STATES,
+    STOPPED_STATES,
+    JobCount,
     JobInfo,
     JobKind,
     JobLog,
@@ -20,11 +23,13 @@ from histopick.schemas.jobs import (
     RunProgress,
     WorkerInfo,
 )
+from histopick.selection.selecting import make_selection
 from histopick_registry.transfers import blob_response, media_type_of
 from histopick_store import job_queue
 from histopick_store.job_queue import live_workers
 from histopick_store.models import Job, Run, Worker
-from histopick_store.reconcile import reconcile_after, reconcile_wholly
+from histopick_store.reconcile import move_aliases, reconcile_after, reconcile_wholly
+from histopick_store.results import run_table
 from histopick_store.web import Authenticated, Paging, RowId, closed_router
 
 router = closed_router("jobs")
@@ -100,6 +105,24 @@ def retry_job(caller: Authenticated, job_id: RowId) -> JobInfo:
         return job_infos(scope.db, [job])[0]
 
 
+@router.post("/runs/{run_id}/jobs/{action}")
+def act_on_run(
+    caller: Authenticated, run_id: RowId, action: Literal["cancel", "retry"]
+) -> JobCount:
+    """Cancel all of a run's queued and running jobs, or retry all that failed or were cancelled."""
+    states = ACTIVE_STATES if action == "cancel" else STOPPED_STATES
+    with caller.transaction() as scope:
+        run = scope.to_change(Run, run_id)
+        found = select(Job).where(Job.run_id == run.id, Job.state.in_(states)).order_by(Job.id)
+        for job in (jobs := scope.db.scalars(found.with_for_update()).all()):
+            (job_queue.cancel if action == "cancel" else job_queue.retry)(scope.db, job)
+        if action == "cancel":  # reconciling would queue what comes next
+            move_aliases(scope.db, run, make_selection(run_table(scope.db, run), assess=False))
+        verb = "cancelled" if action == "cancel" else "retried"
+        scope.record(f"{verb} {counted(len(jobs), 'job')} of run {run.name}")
+    return JobCount(jobs=len(jobs))
+
+
 @router.post("/runs/{run_id}/reconcile", status_code=204)
 def reconcile_run(caller: Authenticated, run_id: RowId, trained: bool = False) -> None:
     """Queue anything that the run lacks, and wake the workers.
@@ -119,7 +142,10 @@ def get_progress(caller: Authenticated, run_id: RowId) -> RunProgress:
         totals = select(Job.state, func.count(), func.sum(Job.work * (1 - Job.progress)))
         rows = scope.db.execute(totals.where(own).group_by(Job.state)).all()
         running = scope.db.scalars(scope.visible(Job).where(own, Job.state == "running")).all()
+        queued = scope.db.scalars(scope.visible(Job).where(own, Job.state == "queued").limit(1))
+        waiting = [] if running else job_infos(scope.db, queued.all())
         return RunProgress(
+            waiting=waiting[0].waiting if waiting else None,
             jobs=dict.fromkeys(get_args(JobState), 0) | {state: count for state, count, _ in rows},
             work_left=sum(work for state, _, work in rows if state in ACTIVE_STATES),
             running=job_infos(scope.db, running),
@@ -128,6 +154,7 @@ def get_progress(caller: Authenticated, run_id: RowId) -> RunProgress:
 
 def job_infos(db: Session, jobs: Sequence[Job]) -> list[JobInfo]:
     workers = live_workers(db) if any(job.state == "queued" for job in jobs) else ()
+    is_shared = db.get_bind().dialect.name != "sqlite"
     return [
         JobInfo(
             id=job.id,
@@ -145,7 +172,7 @@ def job_infos(db: Session, jobs: Sequence[Job]) -> list[JobInfo]:
             seconds=job.seconds,
             seconds_left=job.seconds_left if job.state == "running" else None,
             worker=job.worker,
-            waiting=_waiting(job.pool, workers) if job.state == "queued" else None,
+            waiting=_waiting(job.pool, workers, is_shared) if job.state == "queued" else None,
             result=job.result,
             artifacts=sorted(job.artifacts),
         )
@@ -153,9 +180,18 @@ def job_infos(db: Session, jobs: Sequence[Job]) -> list[JobInfo]:
     ]
 
 
-def _waiting(pool: str, workers: Sequence[Worker]) -> str:
-    if not (serving := [worker for worker in workers if pool in worker.pools]):
-        return f"No worker serves the {pool} pool. Start one: histopick worker --pool {pool}"
-    return (
-        f"Every {pool} worker is busy." if all(w.busy for w in serving) else "It is about to start."
-    )
+def _waiting(pool: str, workers: Sequence[Worker], is_shared: bool) -> str:
+    if serving := [worker for worker in workers if pool in worker.pools]:
+        is_full = all(worker.busy for worker in serving)
+        return f"Every {pool} worker is busy." if is_full else "It is about to start."
+    if is_shared:
+        return (
+            f"No worker serves the {pool} pool yet. Unless your cluster starts one by itself, "
+            f"run: histopick worker --pool {pool}"
+        )
+    if pool == "gpu":
+        return (
+            "It needs a GPU, and no worker here has one. Run the command again on a GPU or, to "
+            'score on the CPU, with pool = "cpu" in a --config file.'
+        )
+    return "It starts while `histopick serve` runs, or when you run its command again."

@@ -1,6 +1,7 @@
 """MISO jobs and their report cards."""
 
 from histopick._utils.files import digest_of
+from histopick._utils.text import counted, truncated_list
 from histopick.errors import NotFoundError
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.miso import MisoRequest, ReportCard
@@ -19,12 +20,16 @@ def submit_miso(caller: Authenticated, body: MisoRequest) -> JobInfo:
     spec, settings = body.model_dump(mode="json"), body.settings()
     inputs = [image.digest for image in body.images] + list(filter(None, [body.weights]))
     model = (body.model or "an encoder") if body.weights else settings.network
+    given = [f"{key} = {value}" for key, value in body.config.items() if key != "network"]
+    given += [f"the {body.branch}"] * (body.branch == "teacher")
+    given += [f"{counted(len(body.images), 'image')} of your own"] * bool(body.images)
+    own = f" ({truncated_list(given, 8)})" if given else ""
     with caller.transaction() as scope:
         require(scope.db, scope.team_id, inputs, "images or weights")
         job = Job(
             team_id=scope.team_id,
             kind="miso",
-            title=f"MISO {body.scenario} with {model}, {body.profile} profile",
+            title=f"MISO {body.scenario} with {model}, {body.profile} profile{own}",
             key=digest_of(spec),
             pool=body.pool or caller.store.default_pool,
             spec=spec,

@@ -111,9 +111,11 @@ def go_by_step(caller: Authenticated, run_id: RowId) -> RunInfo:
 
 def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
     db, ids = scope.db, [run.id for run in runs]
-    totals = select(Checkpoint.run_id, func.count(), func.max(Checkpoint.epoch))
+    totals = select(
+        Checkpoint.run_id, func.count(), func.max(Checkpoint.epoch), func.max(Checkpoint.file)
+    )
     totals = totals.where(Checkpoint.run_id.in_(ids)).group_by(Checkpoint.run_id)
-    by_run = {run_id: (count, last) for run_id, count, last in db.execute(totals)}
+    by_run = {run_id: (count, last, file) for run_id, count, last, file in db.execute(totals)}
     active = select(Job.run_id, Job.affects_pick, func.count()).group_by(
         Job.run_id, Job.affects_pick
     )
@@ -135,6 +137,7 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
             team=run.team.name,
             own=run.team_id == scope.team_id,
             visibility=run.visibility,
+            model=run.model_in([(0, file)]) if last == 0 else None,
             checkpoints=count,
             last_epoch=last,
             jobs_left=jobs[run.id, True] + jobs[run.id, False],
@@ -146,7 +149,7 @@ def _summaries(scope: Scope, runs: Sequence[Run]) -> list[RunSummary]:
             created_at=run.created_at,
         )
         for run in runs
-        for count, last in [by_run.get(run.id, (0, None))]
+        for count, last, file in [by_run.get(run.id, (0, None, None))]
     ]
 
 

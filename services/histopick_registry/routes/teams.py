@@ -17,7 +17,10 @@ router = closed_router("teams")
 def get_identity(caller: Authenticated) -> Identity:
     with caller.transaction() as scope:
         return Identity(
-            team=scope.db.get_one(Team, scope.team_id).name, role=caller.role, token=caller.token
+            team=scope.db.get_one(Team, scope.team_id).name,
+            role=caller.role,
+            token=caller.token,
+            note=access.where_the_data_is(scope.db, scope.team_id),
         )
 
 

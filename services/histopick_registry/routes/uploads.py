@@ -24,8 +24,9 @@ router = closed_router("uploads")
 @router.head("/uploads/{digest}", status_code=204)
 def check_upload(caller: Authenticated, digest: DigestInPath) -> None:
     with caller.transaction() as scope:
-        if not hold(scope.db, scope.team_id, [digest]):
-            raise NotFoundError(f"Nothing with the digest {digest} is stored.")
+        sizes = hold(scope.db, scope.team_id, [digest])
+    if not (sizes and caller.store.blobs.are_whole(caller.team_id, sizes)):
+        raise NotFoundError(f"Nothing with the digest {digest} is stored.")
 
 
 @router.put("/uploads/{digest}", status_code=204, openapi_extra=BINARY_BODY)

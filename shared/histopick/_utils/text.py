@@ -33,7 +33,7 @@ def counted(count: int, noun: str) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:#.4g}".rstrip(".") if abs(value) < 1e4 else f"{value:.0f}"
+    return f"{value:z#.4g}".rstrip(".") if abs(value) < 1e4 else f"{value:.0f}"
 
 
 def duration(seconds: float) -> str:

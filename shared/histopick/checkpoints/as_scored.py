@@ -26,7 +26,7 @@ def suffix_of(start: bytes) -> str:
 
 
 def as_scored(chunks: Chunks, size: int, suite: Suite) -> Download:
-    """Keep only the run's branch, with its [encoder] settings.
+    """Keep only the encoder of the run's branch, with its [encoder] settings.
 
     Another program's file stays whole.
     """
@@ -38,8 +38,6 @@ def as_scored(chunks: Chunks, size: int, suite: Suite) -> Download:
             break
     whole = Download(suffix_of(bytes(start[:9])), size, chain([bytes(start)], rest))
     settings = suite.settings().encoder
-    if suite.branch == "student" and not settings.model_dump(exclude_none=True):
-        return whole  # which loads so
     try:
         header: dict[str, Any] = json.loads(start[8:end])
         description = json.loads(header.pop("__metadata__")[METADATA_KEY])
@@ -52,7 +50,7 @@ def as_scored(chunks: Chunks, size: int, suite: Suite) -> Download:
         spans = {
             key: range(*entry["data_offsets"])
             for key, entry in header.items()
-            if key.startswith(f"{name}.")
+            if key.startswith(f"{name}.") and not key.startswith(f"{name}.head.")
         }
     except (LookupError, StopIteration, TypeError, ValueError):
         return whole

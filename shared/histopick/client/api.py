@@ -1,7 +1,7 @@
 """Typed calls of the REST API, for `Run` and the CLI. Not public."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,14 +13,16 @@ from pydantic import BaseModel
 from histopick._utils.files import Memo, cache_of, scratch_folder
 from histopick._utils.reporting import Reporter
 from histopick._utils.text import truncated_list
+from histopick.checkpoints.vetting import staleness
 from histopick.client.connection import Connection, Transfers
 from histopick.errors import ConflictError, HistopickError, NotFoundError, UnavailableError
 from histopick.schemas.common import Named, from_reply
+from histopick.schemas.comparisons import Comparison
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
 from histopick.schemas.explanations import Losses
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
 from histopick.schemas.runs import CheckpointInfo, CheckpointUpdate, RunInfo, RunSummary
-from histopick.schemas.selections import Columns, Comparison, Selection, SelectionRequest
+from histopick.schemas.selections import Columns, Selection, SelectionRequest
 from histopick.schemas.suites import Suite
 from histopick.schemas.teams import Identity
 from histopick.schemas.training import TrainingInfo, TrainingRequest
@@ -153,12 +155,14 @@ class Api:
             {c.epoch for c in selection.choices().values() if c.file and c.weights}
         ):
             info = self.checkpoint(run, epoch)
-            if info.location and info.location.host and (why := info.location.staleness()):
-                selection.disown_file(epoch, why, has_copy=not info.pruned)
+            if (place := info.location) and place.host and place.staleness():
+                version = self.run_info(run).reader_version
+                if why := staleness(place, info.weights, info.reading, version, self.memo):
+                    selection.disown_file(epoch, why, has_copy=not info.pruned)
         return selection
 
-    def comparison(self, runs: list[int]) -> Comparison:
-        query = {"run": runs}
+    def comparison(self, runs: list[int], names: Sequence[str] = ()) -> Comparison:
+        query = {"run": runs} | ({"name": names} if any(names) else {})
         return from_reply(Comparison, self.http.send("GET", "/comparison", params=query).json())
 
     def checkpoint(self, run: int, epoch: int) -> CheckpointInfo:

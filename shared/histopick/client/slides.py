@@ -3,10 +3,10 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, chain, zip_longest
+from itertools import chain
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -33,11 +33,12 @@ from histopick.schemas.datasets import (
     TileSettings,
     Tiling,
     TilingResult,
+    TilingSet,
 )
 from histopick.schemas.jobs import JobInfo
 from histopick.schemas.settings import RankSettings, TilingSettings
+from histopick.slides.assembling import Tiled, for_training, interleaved
 from histopick.slides.labelled import LabelledSlide, SlideSet
-from histopick.slides.places import Place, places_from_csv
 from histopick.slides.tiling import survey
 
 HELD_OUT_SHARE = 1 / 6  # a fifth of what is trained on
@@ -57,27 +58,13 @@ class _Upload(BaseModel):
     digest: str
 
 
-@dataclass(frozen=True)
-class Tiled:
-    name: str
-    job: int
-    result: TilingResult
-
-    @property
-    def count(self) -> int:
-        return sum(shard.count for shard in self.result.shards)
-
-    def entry(self, *, held_out: bool = False) -> TiledSlide:
-        blobs = self.result.model_dump(include={"thumbnail", "scale", "coordinates"})
-        return TiledSlide(name=self.name, tiles=self.count, held_out=held_out, **blobs)
-
-
 @dataclass
 class Tiler:
     """A slide that fails stops only itself, and is listed in `problems`."""
 
     api: Api
     problems: list[str] = field(default_factory=list)
+    cancelled: dict[str, int] = field(default_factory=dict)  # jobs, by slide
 
     def tile(self, slides: Mapping[str, tuple[Path, TileSettings]]) -> list[Tiled]:
         jobs, tiled, reporter = {}, [], self.api.reporter
@@ -92,33 +79,21 @@ class Tiler:
         with reporter.task("Tiling", len(jobs)) as progress:
             for number, (name, job) in enumerate(jobs.items()):
                 progress.update(number)
-                job = self.api.wait_for(job, lambda _: progress.advance(0))
+                jobs[name] = self.api.wait_for(job, lambda _: progress.advance(0))
+            for name, job in jobs.items():
+                if job.state != "done":  # it may have been retried meanwhile
+                    job = self.api.wait_for(job, lambda _: progress.advance(0))
                 if job.state == "done":
                     tiled.append(Tiled(name, job.id, from_reply(TilingResult, job.result)))
                 else:
                     self.problems.append(job.error or f"{name}: job {job.id} was cancelled.")
+                    self.cancelled |= {} if job.error else {name: job.id}
         for note in chain.from_iterable(slide.result.notes for slide in tiled):
             reporter.note(note)
         return tiled
 
-    def places(self, slide: Tiled) -> list[Place]:
-        route = f"/jobs/{slide.job}/artifacts/{COORDINATES}"
-        return places_from_csv(self.api.http.send("GET", route).content)
-
-    def interleaved(self, slides: list[Tiled]) -> Iterator[tuple[Shard, list[Item]]]:
-        """Yield the shards of all slides in turn, each with its tiles' names."""
-
-        def shards_of(slide: Tiled) -> Iterator[tuple[Shard, list[Item]]]:
-            items = [
-                Item(f"{slide.name}/{p.mpp:g}/{p.x}_{p.y}", p.label or None, group=slide.name)
-                for p in self.places(slide)
-            ]
-            shards = slide.result.shards
-            for shard, end in zip(shards, accumulate(s.count for s in shards), strict=True):
-                yield shard, items[end - shard.count : end]
-
-        shuffled = sorted(slides, key=lambda slide: digest_of(slide.name))
-        return filter(None, chain.from_iterable(zip_longest(*map(shards_of, shuffled))))
+    def coordinates(self, slide: Tiled) -> bytes:
+        return self.api.http.send("GET", f"/jobs/{slide.job}/artifacts/{COORDINATES}").content
 
     def _files(self, name: str, path: Path) -> SlideFiles:
         try:
@@ -141,9 +116,12 @@ class Tiler:
 
 
 def tile_for_training(
-    tiler: Tiler, slides: Mapping[str, Path], settings: TileSettings
+    tiler: Tiler, name: str, slides: Mapping[str, Path], settings: TileSettings
 ) -> tuple[Manifest | None, list[Tiled]]:
-    """Make a dataset to pre-train on, with other slides' tiles for the rank metrics."""
+    """Make a dataset to pre-train on, with other slides' tiles for the rank metrics.
+
+    If a job is cancelled there is none yet. The worker then makes it, once all are retried.
+    """
 
     def tile(names: Collection[str], held_out: Collection[str]) -> dict[str, Tiled]:
         # Twice what the rank metrics take, since some slides have fewer.
@@ -155,34 +133,34 @@ def tile_for_training(
 
     tiled = tile(slides, intended := _held_out(slides, settings.seed))
     # Other slides stand in for held-out ones that gave nothing.
-    usable = [name for name, slide in tiled.items() if slide.count]
+    usable = [
+        slide
+        for slide in slides
+        if slide in tiler.cancelled or (slide in tiled and tiled[slide].count)
+    ]
     held_out = _held_out(usable, settings.seed)
-    if changed := [name for name in usable if (name in held_out) != (name in intended)]:
+    changed = [slide for slide in usable if (slide in held_out) != (slide in intended)]
+    if changed and not tiler.cancelled:
         tiled |= tile(changed, held_out)
-    filled = [tiled[name] for name in usable]
-    if not filled:
+    if tiler.cancelled:
+        jobs = {slide.name: slide.job for slide in tiled.values()} | tiler.cancelled
+        promise = TilingSet(
+            name=name, jobs=[jobs[slide] for slide in usable], held_out=sorted(held_out)
+        )
+        tiler.api.http.send("POST", "/tilings/datasets", promise)
+        tiler.problems.append(
+            f"There is no dataset yet. {name} is made once the cancelled jobs are retried. Or run "
+            "this command again, with or without their slides."
+        )
+        return None, []
+    if not (filled := [tiled[slide] for slide in usable]):
         return None, list(tiled.values())
     if not held_out:
         tiler.api.reporter.note(
             "One slide is too few for a held-out part, so the rank metrics use the training tiles."
         )
-
-    shards, items = [], list[Item]()
-    for shard, its_items in tiler.interleaved([s for s in filled if s.name in held_out] or filled):
-        if held_out or len(items) < RankSettings().tiles:
-            shards.append(shard)
-            items += its_items
-    index = index_of(items)
-    manifest = {
-        "kind": "tiles",
-        "shards": shards,
-        "training": [shard for s in filled if s.name not in held_out for shard in s.result.shards],
-        "slides": [slide.entry(held_out=slide.name in held_out) for slide in filled],
-        "index": tiler.api.transfers.put(index.to_bytes()),
-        "groups": len(set(index.groups or ())),
-        "mpp": cut.pop() if len(cut := {m for s in filled for m in s.result.mpp}) == 1 else None,
-    }
-    return Manifest.checked(manifest), list(tiled.values())
+    manifest = for_training(filled, held_out, tiler.coordinates, tiler.api.transfers.put)
+    return manifest, list(tiled.values())
 
 
 def _held_out(names: Collection[str], seed: int) -> set[str]:
@@ -267,7 +245,7 @@ class SlidePacker:
             shards = [shard for slide in tiled for shard in slide.result.shards]
             items = self.items()
         else:
-            pieces = list(tiler.interleaved(tiled))
+            pieces = list(interleaved(tiled, tiler.coordinates))
             shards = [shard for shard, _ in pieces]
             items = [
                 i._replace(group=self._group_of(str(i.group))) for _, its in pieces for i in its

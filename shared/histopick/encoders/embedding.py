@@ -16,7 +16,7 @@ from histopick._utils.devices import is_out_of_memory
 from histopick._utils.environment import Environment
 from histopick.encoders.base import Encoder
 from histopick.encoders.wrapped import WrappedEncoder
-from histopick.errors import HistopickError
+from histopick.errors import DIVERGED, HistopickError
 from histopick.schemas.datasets import TILE_SIZE
 from histopick.schemas.settings import Precision
 
@@ -130,7 +130,7 @@ class Embedder:
         features = torch.cat(outputs).cpu().numpy()
         if not np.isfinite(features).all():
             reduced = self.precision != "float32"
-            remedy = 'Set precision = "float32".' if reduced else "Its weights have diverged."
+            remedy = 'Set precision = "float32".' if reduced else DIVERGED
             raise HistopickError(f"The encoder gives NaN or infinite features. {remedy}")
         return features
 

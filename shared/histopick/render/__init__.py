@@ -1,17 +1,19 @@
 """A selection as Python shows it: at a prompt, in a notebook and as a DataFrame."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from rich.cells import cell_len
 
+from histopick.render.comparison import Metrics
 from histopick.schemas import explanations, selections
 from histopick.selection.summary import Summary, qualities, remedies, what_changed
 
 if TYPE_CHECKING:
     import pandas
 
-    from histopick.render.charts.curves import Plot
+    from histopick.render.charts.plots import Plot
 
 
 class Selection(selections.Selection):
@@ -30,14 +32,21 @@ class Selection(selections.Selection):
             {name: self.table[name] for name in self.columns}, index, dtype=float
         )
 
-    def plot(self, output: str | os.PathLike[str] | None = None) -> "Plot":
+    def plot(
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        metrics: Metrics = (),
+        names: Mapping[str, str] | None = None,
+    ) -> "Plot":
         """Plot the scores of its run or runs, with error bands.
 
-        `output` is a PDF, SVG or PNG file.
+        `output` is a PDF, SVG or PNG file. `metrics` chooses the panels, as in `compare`. `names`
+        maps runs to their names in the legend, and runs of one name share a colour.
         """
-        from histopick.render.charts.curves import Plot  # the renderer is slow to import
+        from histopick.render.charts.plots import Plot  # the renderer is slow to import
 
-        plot = Plot.of(self)
+        plot = Plot.of(self, metrics, names)
         if output is not None:
             plot.save(output)
         return plot

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from histopick._utils.text import counted, printable
-from histopick.schemas.common import Digest, FileName, Label, Named, Request
+from histopick.schemas.common import Digest, FileName, Id, Label, Named, Request
 from histopick.schemas.settings import Count, Mpp, Seed, TilingSettings
 from histopick.schemas.teams import Owned
 
@@ -310,6 +310,13 @@ class TileSettings(Request):
 class Tiling(Request):
     slide: SlideFiles
     settings: TileSettings
+
+
+class TilingSet(Named):
+    """A dataset to train on, which is made when the last of its jobs ends."""
+
+    jobs: Annotated[list[Id], Field(min_length=1, max_length=30_000)]
+    held_out: list[FileName] = Field(description="The names of the slides for the rank metrics.")
 
 
 class TilingResult(BaseModel):

@@ -46,10 +46,15 @@ class JobLog(BaseModel):
     log: str
 
 
+class JobCount(BaseModel):
+    jobs: int
+
+
 class RunProgress(BaseModel):
     jobs: dict[JobState, int]
     work_left: float = Field(description="In forward passes of a tile.")
     running: list[JobInfo]
+    waiting: str | None = Field(None, description="Why none of its queued jobs is running.")
 
     @property
     def finished(self) -> bool:

@@ -27,6 +27,7 @@ from histopick.schemas.teams import Owned
 
 CHART_SUFFIX = ".chart.json"  # of its name among a result's artifacts
 MOST_POINTS = 2000
+REFERENCE = "reference-"  # begins the name of a run that holds one model, at epoch 0
 RunOrder = Literal["oldest", "newest", "name"]
 LAST_COPY = "may be the last copy, since its file has gone or changed"
 
@@ -54,6 +55,7 @@ class RunCreate(Named):
 
 
 class RunSummary(Owned):
+    model: str | None = Field(None, description="Its name, if the run holds a reference model.")
     checkpoints: int
     last_epoch: int | None
     jobs_left: int
@@ -151,6 +153,7 @@ class CheckpointInfo(BaseModel):
     pruned: bool
     in_place: bool = Field(False, description="Its weights are read from `location`.")
     location: Location | None = None
+    staleness: str | None = Field(None, description="Why a home's file no longer holds it.")
     reading: Reading | None = None
     results: dict[str, ResultInfo] = Field(description="By the name of the evaluation.")
 

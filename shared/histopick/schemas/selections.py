@@ -1,7 +1,6 @@
-"""A selection, how to ask for one, and those of several runs side by side."""
+"""A selection, and how to ask for one."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, computed_field
@@ -20,6 +19,13 @@ Columns = dict[str, list[int | float | None]]
 ColumnNames = str | Iterable[str]
 
 BENCHMARK_ROLES: tuple[Role, ...] = ("classification", "segmentation", "other")
+
+
+def titled(name: str, direction: Direction, *, votes: bool = True) -> str:
+    """Name a column with what a reader could not guess: its direction, and that it has no vote."""
+    better = {"lower": "lower is better", "near_one": "best near 1"}.get(direction)
+    marks = ", ".join(filter(None, [better, None if votes else "no vote"]))
+    return f"{name} ({marks})" if marks else name
 
 
 class TableOptions(Request):
@@ -120,11 +126,16 @@ class Standing(Recommendation):
     """A run's own recommendation, and how that stands among those of other runs."""
 
     axis: Axis
+    model: str | None = Field(None, description="Its name, if the run holds a reference model.")
     difference: float = Field(description="From the best run, in expected mean score.")
     difference_interval: tuple[float, float] = Field(description="Its paired interval.")
     table: Columns = Field(description="The metrics that all the runs have alike.")
     stderr: Columns
     floors: dict[str, float] = Field({}, description="The scores of random weights.")
+
+    @property
+    def label(self) -> str:
+        return self.model or str(self.run)
 
 
 class Estimate(BaseModel):
@@ -133,20 +144,28 @@ class Estimate(BaseModel):
     high: float | None = None
 
 
-class Average(BaseModel):
-    """The mean of some checkpoints' weights."""
+class ReferenceModel(BaseModel):
+    """A model that was scored as the run's checkpoints were."""
 
     source: str = Field(description="Names it wherever a checkpoint can be given.")
-    of: list[Literal["last", "around"]] = Field(description="The last, or around the recommended.")
-    epochs: list[int]
     scores: dict[str, float]
     gain: Estimate = Field(description="In mean score, over the recommended checkpoint.")
+    lacking: list[str] = Field([], description="The benchmarks that the gain leaves out.")
+    is_stale: bool = Field(False, description="histopick could score it on some of those.")
+
+
+class Average(ReferenceModel):
+    """The mean of some checkpoints' weights."""
+
+    of: list[Literal["last", "around"]] = Field(description="The last, or around the recommended.")
+    epochs: list[int]
 
 
 class StoppedJob(BaseModel):
     job: int
     epoch: int
     state: Literal["failed", "cancelled"]
+    error: str | None = None
 
 
 class Exclusion(BaseModel):
@@ -164,6 +183,7 @@ class WorkDone(BaseModel):
 class Selection(BaseModel):
     id: int | None = None
     run: str | None = None
+    model: str | None = Field(None, description="Its name, if the run holds a reference model.")
     axis: Axis = Field("epoch", description="What the fields named `epoch` count.")
     recommended: Recommendation | None = Field(
         None, description="The checkpoint to use. Null while none has benchmark scores."
@@ -174,6 +194,7 @@ class Selection(BaseModel):
     kinds: dict[str, ColumnKind] = Field({}, description="Of the columns that are no plain metric.")
     directions: dict[str, Direction] = Field({}, description="Which values are better.")
     excluded: list[Exclusion]
+    gaps: dict[str, list[int]] = Field({}, description="Why some epochs lack a benchmark's score.")
     provisional: bool = False
     work: WorkDone | None = Field(None, description="What `--budget auto` has done.")
     stopped: list[StoppedJob] = Field([], description="Its scores lack what these would give.")
@@ -191,6 +212,7 @@ class Selection(BaseModel):
         [], description="Of several runs, best first. The other fields are then of the best."
     )
     averages: list[Average] = Field([], description="Those of its checkpoints that were scored.")
+    references: list[ReferenceModel] = Field([], description="Other models that were scored alike.")
 
     @computed_field(description="How to read the confidence.")  # type: ignore[prop-decorator]
     @property
@@ -204,6 +226,26 @@ class Selection(BaseModel):
 
     def at(self, epoch: int) -> Position:
         return Position(self.axis, epoch)
+
+    def subject(self, epoch: int) -> str:
+        """Name a checkpoint as a reader knows it."""
+        return self.model or str(self.at(epoch))
+
+    def title(self, column: str) -> str:
+        """Name a column for a table or a chart. A loss and a held-out task need no mark."""
+        kind, direction = self.kinds.get(column), self.directions.get(column, "higher")
+        votes = self.columns.get(column) != "ignored" or kind == "held_out"
+        return column if kind == "loss" else titled(column, direction, votes=votes)
+
+    def as_change(self, column: str, gain: float) -> float:
+        """Turn a gain into the change of the score itself, which for an error is a fall."""
+        return -gain if self.directions.get(column) == "lower" else gain
+
+    def as_changes(self, column: str, interval: tuple[float, float]) -> list[float]:
+        return sorted(self.as_change(column, end) for end in interval)
+
+    def models(self) -> list[ReferenceModel]:
+        return [*self.averages, *self.references]
 
     def value(self, column: str, epoch: int) -> float | None:
         return self.table[column][self.table["epoch"].index(epoch)]
@@ -263,97 +305,3 @@ class Selection(BaseModel):
         """Return the scores of the held-out tasks."""
         tasks = (name for name, kind in self.kinds.items() if kind == "held_out")
         return [name for name in tasks if self.columns[name] == "ignored"]
-
-
-class ComparedColumn(BaseModel):
-    name: str
-    held_out: bool
-    direction: Direction = "higher"
-    protocol: str | None = Field(description="What its scores have in common; null if reported.")
-
-
-class ComparedRow(BaseModel):
-    run: str
-    pick: str = Field(
-        description="`recommended`, a pick, `final`, or `reference` for a run of one checkpoint."
-    )
-    epoch: int
-    axis: Axis = "epoch"
-    scores: dict[str, Estimate]
-    difference: Estimate | None = Field(
-        None, description="In measured mean score from the first of `runs`, with a paired interval."
-    )
-
-
-class Series(BaseModel):
-    """One run's curve of one metric."""
-
-    run: str
-    metric: str
-    axis: Axis
-    epochs: list[int]
-    values: list[float]
-    stderr: list[float] | None
-    picks: dict[str, int] = Field(description="The epochs of the recommendation and the picks.")
-    floor: float | None = Field(None, description="The score of random weights.")
-
-    @classmethod
-    def of(
-        cls,
-        run: str,
-        metric: str,
-        axis: Axis,
-        epochs: Sequence[Any],
-        values: Sequence[Any],
-        stderr: Sequence[Any] | None,
-        picks: dict[str, int],
-        floor: float | None,
-    ) -> Self:
-        """Make a series, without the gaps."""
-        has_one = [value is not None for value in values]
-        return cls(
-            run=run,
-            metric=metric,
-            axis=axis,
-            epochs=[*compress(epochs, has_one)],
-            values=[*compress(values, has_one)],
-            stderr=[*compress(stderr, has_one)] if stderr else None,
-            picks=picks,
-            floor=floor,
-        )
-
-
-class Placed(BaseModel):
-    model: str
-    is_published: bool
-    scores: dict[str, float] = Field(description="Balanced accuracies, by dataset.")
-    mean: float = Field(description="Of the validation splits.")
-
-
-class Leaderboard(BaseModel):
-    source: str
-    rows: list[Placed] = Field(description="The best first.")
-    warnings: list[str]
-
-
-class Comparison(BaseModel):
-    columns: list[ComparedColumn]
-    rows: list[ComparedRow]
-    runs: list[ComparedRow] = Field([], description="Each run's recommendation, best first.")
-    curves: list[Series] = Field([], description="If they were asked for; best run first.")
-    verdict: str | None = Field(None, description="Which run to use, and how surely.")
-    warnings: list[str]
-    problems: list[str] = Field([], description="Jobs of reference models that failed.")
-    published: Leaderboard | None = Field(None, description="If it was asked for.")
-
-    def best(self) -> dict[str, float]:
-        """Return each column's best value among the runs."""
-        scores = {
-            c.name: [r.scores[c.name].value for r in self.runs if c.name in r.scores]
-            for c in self.columns
-        }
-        choose = {c.name: min if c.direction == "lower" else max for c in self.columns}
-        return {name: choose[name](own) for name, own in scores.items() if len(own) > 1}
-
-    def axis_title(self) -> str:
-        return " or ".join(sorted({row.axis for row in self.rows})) or "epoch"

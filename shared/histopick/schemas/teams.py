@@ -31,6 +31,7 @@ class Identity(BaseModel):
     team: str
     role: TokenRole
     token: int | None = Field(None, description="The id of the caller's token.")
+    note: str | None = Field(None, description="Where the data is, if this team may not see it.")
 
 
 class TokenCreate(Request):

@@ -15,6 +15,7 @@ from histopick.tables.writing import as_text
 
 # In `details`: the main score at each site, or None where it has none. Then the worst is a score.
 BY_SITE, WORST_SITE = "sites", "worst_site"
+SITE_ITEMS = "site_items"  # in `details` too: how many items each site was tested on
 SAMPLES, SAMPLES_TABLE = "samples.npz", "samples.csv"
 _NUMBER = re.compile(r"[+-][\d.]+(e[+-]?\d+)?", re.I)
 

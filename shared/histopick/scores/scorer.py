@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from histopick._utils.arrays import Array
-from histopick.scores.outcome import BY_SITE, Outcome
+from histopick.scores.outcome import BY_SITE, SITE_ITEMS, Outcome
 
 RESAMPLES = 200
 FEW_GROUPS = 10
@@ -86,6 +86,7 @@ def score(
             value = mean_over(own, main)(once) if own else math.nan
             by_site[site] = value if math.isfinite(value) else None
         details[BY_SITE] = by_site
+        details[SITE_ITEMS] = {site: len({*items[at == site]}) for site in by_site}
     return Outcome(
         scores=scores,
         details=details,

@@ -2,32 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from histopick._utils.files import digest_of
 from histopick._utils.text import truncated_list
 from histopick.errors import InputError
-from histopick.schemas.selections import (
-    BENCHMARK_ROLES,
-    Average,
-    ComparedColumn,
-    ComparedRow,
-    Comparison,
-    Estimate,
-    Series,
-)
+from histopick.schemas.comparisons import ComparedColumn, ComparedRow, Comparison, Series
+from histopick.schemas.selections import BENCHMARK_ROLES, Estimate, titled
 from histopick.selection.curves import Curves
-from histopick.selection.run_set import Differences, RunSet, differences
+from histopick.selection.noise import Gaussian, KnownNoise
+from histopick.selection.run_set import (
+    Differences,
+    RunCandidate,
+    RunSet,
+    Score,
+    differences,
+    from_the_first,
+)
+from histopick.selection.seeds import pooled
 from histopick.selection.selecting import make_selection, standard_errors
 from histopick.selection.summary import Summary
 from histopick.selection.verdict import Verdict
 from histopick.tables import names
 from histopick.tables.numbers import in_fractions
 from histopick.tables.table import Column, ScoreTable
-
-Place = Literal["last", "around"]
 
 
 class Headings:
@@ -37,12 +38,19 @@ class Headings:
         self.kinds: dict[str, dict[str | None, Column]] = defaultdict(dict)
         for column in sorted(columns, key=lambda column: column.kind == "held_out"):
             self.kinds[names.key(column.title)].setdefault(_protocol(column), column)
+        self._voting = {self.of(column) for column in columns if column.role != "ignored"}
 
     def of(self, column: Column) -> str:
         kinds, protocol = self.kinds[names.key(column.title)], _protocol(column)
         name = next(iter(kinds.values())).title
         is_plain = len(kinds) == 1 and (protocol or not _is_a_score(column))
         return name if is_plain else f"{name} ({protocol or 'reported'})"
+
+    def title_of(self, column: Column) -> str:
+        if column.kind == "loss":
+            return self.of(column)
+        votes = self.of(column) in self._voting or column.kind == "held_out"
+        return titled(self.of(column), column.direction, votes=votes).replace(") (", ", ")
 
     def scores(self) -> list[Column]:
         return [c for kinds in self.kinds.values() for c in kinds.values() if _is_a_score(c)]
@@ -62,53 +70,134 @@ class Headings:
                 )
 
 
-def compare(tables: Mapping[str, ScoreTable], *, with_curves: bool = False) -> Comparison:
+@dataclass(frozen=True)
+class Entry:
+    """A run, a model, or the seeds of one recipe."""
+
+    name: str
+    tables: dict[str, ScoreTable]  # by run
+    headings: Headings
+
+    @cached_property
+    def places(self) -> dict[str, dict[str, int]]:
+        """Return each run's epoch at each of its picks."""
+        return {run: _places(table) for run, table in self.tables.items()}
+
+    @cached_property
+    def picks(self) -> dict[str, tuple[ScoreTable, int]]:
+        """Return a table and an epoch for each pick that all of its runs have."""
+        (run, first), *others = self.places.items()
+        if not others:
+            return {pick: (self.tables[run], epoch) for pick, epoch in first.items()}
+        shared = [pick for pick in first if all(pick in own for _, own in others)]
+        if shared[:1] not in (["recommended"], ["reference"]):
+            raise InputError(
+                f"{truncated_list(self.tables)} cannot be seeds of {self.name}: each needs a "
+                "recommended checkpoint, or each must be a single model."
+            )
+        return {pick: (self._pooled(pick), first[pick]) for pick in shared}
+
+    @cached_property
+    def curves(self) -> list[Series]:
+        return [
+            series
+            for run, table in self.tables.items()
+            for series in self._series(table, self.places[run])
+        ]
+
+    @cached_property
+    def rows(self) -> list[ComparedRow]:
+        """Return a row for each pick, of which the first stands for the entry."""
+        is_one, rows = len(self.tables) == 1, []
+        for pick, (table, epoch) in self.picks.items():
+            scores = {self.headings.of(c): c for c in table.columns.values() if _is_a_score(c)}
+            curves = self.curves if is_one else self._series(table, {})
+            found = {s.metric: s.estimates().get(epoch) for s in curves if s.metric in scores}
+            final = self.picks["final"][1] if is_one and "final" in self.picks else epoch
+            changes = {n: _change(table, c, epoch, final) for n, c in scores.items()}
+            rows.append(
+                ComparedRow(
+                    run=next(iter(self.tables)) if is_one else self.name,
+                    name=self.name,
+                    seeds=[] if is_one else [*self.tables],
+                    pick=pick,
+                    epoch=epoch,
+                    axis=table.axis,
+                    scores={name: score for name, score in found.items() if score},
+                    changes={name: change for name, change in changes.items() if change},
+                )
+            )
+        return rows
+
+    def contender(self, *, smoothed: bool) -> ScoreTable:
+        pick, (table, _) = next(iter(self.picks.items()))
+        if len(self.tables) > 1:
+            return self._pooled(pick, smoothed=smoothed)
+        return replace(table, model=table.model and self.name)
+
+    def warnings(self) -> Iterator[str]:
+        for run, table in self.tables.items():
+            yield from (n.about(run).text for n in table.notices if n.code == "percentages")
+            if (final := self.places[run].get("final")) not in (None, *table.epochs[-1:]):
+                yield f"{run}: its final row is the last with scores, {table.axis} {final}."
+
+    def _pooled(self, pick: str, *, smoothed: bool = False) -> ScoreTable:
+        seeds = {run: (table, self.places[run][pick]) for run, table in self.tables.items()}
+        return pooled(self.name, seeds, smoothed=smoothed)
+
+    def _series(self, table: ScoreTable, places: dict[str, int]) -> Iterator[Series]:
+        values, errors = table.to_columns(), standard_errors(Curves(table))
+        shown = (column for column in table.columns.values() if _is_shown(column))
+        for column in sorted(shown, key=lambda column: not _is_a_score(column)):
+            if column.known.any():
+                yield Series.of(
+                    table.epochs,
+                    values[column.name],
+                    errors.get(column.name),
+                    run=self.name,
+                    metric=self.headings.of(column),
+                    title=self.headings.title_of(column),
+                    axis=table.axis,
+                    direction=column.direction,
+                    picks={name: epoch for name, epoch in places.items() if name != "final"},
+                    floor=column.floor and column.floor.value,
+                    is_model=bool(table.model),
+                )
+
+
+def compare(
+    tables: Mapping[str, ScoreTable],
+    given: Mapping[str, str] | None = None,
+    *,
+    with_curves: bool = False,
+) -> Comparison:
+    """Compare the runs. `given` has names for some, and those of one name are seeds."""
     tables = {run: in_fractions(table) for run, table in tables.items()}
-    shown = {run: [*filter(_is_shown, table.columns.values())] for run, table in tables.items()}
-    headings, ranking = Headings([c for own in shown.values() for c in own]), rank(tables)
-    places = {run: _places(table) for run, table in tables.items()}
-    rows = [
-        ComparedRow(
-            run=run,
-            pick=pick,
-            epoch=epoch,
-            axis=table.axis,
-            scores={
-                headings.of(column): estimate
-                for column in filter(_is_a_score, shown[run])
-                if (estimate := _estimate(column, table.epochs.index(epoch)))
-            },
-        )
-        for run, table in tables.items()
-        for pick, epoch in places[run].items()
-    ]
-    leading = {row.run: row for row in reversed(rows)}  # its recommendation, if it has one
-    for run, difference in ranking.differences.items():
-        leading[run].difference = difference
-    order = [run for run in {**ranking.differences, **tables} if run in leading]
+    headings = Headings([c for t in tables.values() for c in t.columns.values() if _is_shown(c)])
+    members: dict[str, dict[str, ScoreTable]] = defaultdict(dict)
+    models = [table.model for table in tables.values()]
+    for run, table in tables.items():
+        own = table.model if table.model and models.count(table.model) == 1 else run
+        members[(given or {}).get(run) or own][run] = table
+    every = [Entry(name, own, headings) for name, own in members.items()]
+    entries = {entry.name: entry for entry in every if entry.picks}
+    order, verdict, warnings = _ranked(entries, headings)
     return Comparison(
         columns=[
             ComparedColumn(
                 name=headings.of(c),
+                title=headings.title_of(c),
                 held_out=c.kind == "held_out",
                 direction=c.direction,
                 protocol=_protocol(c),
             )
             for c in headings.scores()
         ],
-        rows=rows,
-        runs=[leading[run] for run in order],
-        curves=[
-            series
-            for run in (order if with_curves else ())
-            for series in _series(run, tables[run], shown[run], headings, places[run])
-        ],
-        verdict=ranking.verdict,
-        warnings=[
-            *(w for run, table in tables.items() for w in _warnings(run, table, places[run])),
-            *headings.warnings(),
-            *ranking.warnings,
-        ],
+        rows=[row for entry in entries.values() for row in entry.rows],
+        runs=[entries[name].rows[0] for name in order],
+        curves=[series for name in order if with_curves for series in entries[name].curves],
+        verdict=verdict,
+        warnings=[*(w for e in every for w in e.warnings()), *headings.warnings(), *warnings],
     )
 
 
@@ -139,86 +228,52 @@ def _places(table: ScoreTable) -> dict[str, int]:
     return {**{name: choice.epoch for name, choice in selection.choices().items()}, "final": final}
 
 
-def _warnings(run: str, table: ScoreTable, places: dict[str, int]) -> Iterator[str]:
-    yield from (n.about(run).text for n in table.notices if n.code == "percentages")
-    if "final" in places and places["final"] != table.epochs[-1]:
-        yield f"{run}: its final row is the last with scores, {table.at(places['final'])}."
-
-
-def _estimate(column: Column, row: int) -> Estimate | None:
-    if not np.isfinite(value := column.values[row]):
+def _change(table: ScoreTable, column: Column, epoch: int, final: int) -> Estimate | None:
+    """Estimate a held-out score's change from the final checkpoint, if its noise is known."""
+    rows = [table.epochs.index(each) for each in (epoch, final)]
+    if epoch == final or column.kind != "held_out" or not column.known[rows].all():
         return None
-    if column.resampled is None or np.isnan(column.resampled[:, row]).all():
-        return Estimate(value=value)
-    low, high = np.nanpercentile(column.resampled[:, row], [2.5, 97.5])
-    return Estimate(value=value, low=low, high=high)
+    change = column.values[rows[0]] - column.values[rows[1]]
+    if not column.has_known_noise:
+        return Estimate(value=change)
+    variance = KnownNoise.of(column).of_difference(*(column.known[:row].sum() for row in rows))
+    return Gaussian(change, np.sqrt(variance)).estimate()
 
 
-def _series(
-    run: str, table: ScoreTable, columns: list[Column], headings: Headings, places: dict[str, int]
-) -> Iterator[Series]:
-    values, errors = table.to_columns(), standard_errors(Curves(table))
-    picks = {name: epoch for name, epoch in places.items() if name != "final"}
-    for column in sorted(columns, key=lambda column: not _is_a_score(column)):
-        if column.known.any():
-            yield Series.of(
-                run,
-                headings.of(column),
-                table.axis,
-                table.epochs,
-                values[column.name],
-                errors.get(column.name),
-                picks,
-                column.floor and column.floor.value,
-            )
+def _ranked(
+    entries: dict[str, Entry], headings: Headings
+) -> tuple[list[str], str | None, list[str]]:
+    """Give the entries their differences, and return their order, the verdict and its limits."""
 
+    def contenders(*, smoothed: bool) -> RunSet:
+        return RunSet.of({name: e.contender(smoothed=smoothed) for name, e in entries.items()})
 
-class Ranking(NamedTuple):
-    differences: dict[str, Estimate]  # in order
-    verdict: str | None
-    warnings: list[str]
-
-
-def rank(tables: Mapping[str, ScoreTable], *, from_first: bool = False) -> Ranking:
-    if len((run_set := RunSet.of(tables)).candidates) < 2:
-        return Ranking({}, None, [])
+    if len((run_set := contenders(smoothed=False)).candidates) < 2:
+        return [*entries], None, []
+    has_seeds = any(len(entry.tables) > 1 for entry in entries.values())
     try:
-        verdict, measured = Verdict(run_set), Differences(run_set, smoothed=False)
+        verdict = Verdict(contenders(smoothed=True) if has_seeds else run_set)
+        behind = Differences(run_set, smoothed=False).from_candidate(verdict.order[0])
     except InputError as error:
-        return Ranking({}, None, [str(error)])
-    order = [*range(len(run_set.candidates))] if from_first else verdict.order.tolist()
-    behind = measured.from_candidate(order[0]).at(order)
-    differences = {
-        run_set.candidates[n].run: Estimate(value=value, low=low, high=high)
-        for n, value, low, high in zip(order, behind.mean, *behind.interval(0.95), strict=True)
-    }
+        return [*entries], None, [str(error)]
+    best, *_ = ranked = [run_set.candidates[number] for number in verdict.order]
+    for number, candidate in zip(verdict.order, ranked, strict=True):
+        row = entries[candidate.run].rows[0]
+        row.difference = behind.at(number).estimate()
+        row.differences = {} if candidate is best else _by_task(best, candidate, headings)
     selection = verdict.applied_to(make_selection(verdict.best.table, assess=False))
-    assert selection.recommended
-    selection.recommended.file = None
-    sentence = f"{Summary(selection).headline}. {Summary(selection).grounds[0]}"
-    return Ranking(differences, sentence, [notice.text for notice in verdict.limits()])
+    order = [*dict.fromkeys([*(candidate.run for candidate in ranked), *entries])]
+    return order, Summary(selection).verdict, [notice.text for notice in verdict.limits()]
 
 
-def windows(epochs: list[int], recommended: int, count: int) -> dict[Place, list[int]]:
-    # Of an even number, the one left over is earlier, since the last are averaged anyway.
-    centred = sum(epoch < recommended for epoch in epochs) - count // 2
-    latest = max(0, len(epochs) - count)
-    return {"last": epochs[latest:], "around": epochs[min(max(0, centred), latest) :][:count]}
-
-
-def judged(
-    source: str, epochs: list[int], run: ScoreTable, recommended: int, own: ScoreTable
-) -> Average | None:
-    """Compare an average with the recommended checkpoint, if its `own` scores are comparable."""
-    if (
-        gain := rank({"run": run, "average": own}, from_first=True).differences.get("average")
-    ) is None:
-        return None
-    places = windows([*run.weights], recommended, len(epochs))
-    scores = {
-        name: c.values[0]
-        for name, c in own.columns.items()
-        if c.protocol and np.isfinite(c.values[0])
-    }
-    of = [place for place, members in places.items() if members == epochs]
-    return Average(source=source, of=of, epochs=epochs, scores=scores, gain=gain)
+def _by_task(best: RunCandidate, other: RunCandidate, headings: Headings) -> dict[str, Estimate]:
+    first, second = (
+        {
+            headings.of(column): Score(candidate, column)
+            for column in candidate.table.columns.values()
+            if _is_a_score(column) and column.known[candidate.row]
+        }
+        for candidate in (best, other)
+    )
+    shared = (name for name in first if name in second)
+    return {name: from_the_first([first[name], second[name]]).at(1).estimate() for name in shared}

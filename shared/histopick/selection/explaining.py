@@ -68,7 +68,7 @@ def _alarm(doubtful: list[Score], is_general: bool) -> str:
     leads = any(s.column.sign * (s.measured - floor) > 0 for s, floor in floors)
     candidate = doubtful[0].candidate
     claim = (
-        f"{candidate.table.at(candidate.recommended.epoch).title()} is "
+        f"{candidate.table.model or candidate.table.at(candidate.recommended.epoch).title()} is "
         f"{'not surely' if leads else 'no'} better than random weights on"
     )
     if is_general:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from histopick._utils.arrays import Array
+from histopick.schemas.selections import Estimate
 from histopick.tables.companions import MOST_CORRELATION, deviations, paired_variance
 from histopick.tables.table import Column
 
@@ -27,6 +28,16 @@ class Gaussian(NamedTuple):
     def interval(self, level: float) -> tuple[Any, Any]:
         reach = NormalDist().inv_cdf((1 + level) / 2) * self.std
         return self.mean - reach, self.mean + reach
+
+    def estimate(self) -> Estimate:
+        """Return its one value, with the 95% interval."""
+        low, high = self.interval(0.95)
+        return Estimate(value=float(self.mean), low=float(low), high=float(high))
+
+
+def widening(freedom: float) -> float:
+    """Give Student's t over z at 95%, as a series, since the API's image has no scipy."""
+    return float(1 + 1.21 / freedom + 1.5 / freedom**2 + 2.8 / freedom**3.8)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from histopick.errors import InputError
 from histopick.schemas.common import Notice
 from histopick.schemas.selections import Recommendation
 from histopick.selection.curves import LEAST_POINTS, Curve, Curves
-from histopick.selection.noise import Gaussian
+from histopick.selection.noise import Gaussian, widening
 from histopick.selection.posterior import Posterior, posterior_of
 from histopick.selection.recommendation import recommend
 from histopick.selection.votes import Votes
@@ -39,6 +39,10 @@ class RunCandidate:
     @property
     def table(self) -> ScoreTable:
         return self.posterior.curves.table
+
+    @property
+    def label(self) -> str:
+        return self.table.model or self.run
 
     @cached_property
     def row(self) -> int:
@@ -110,7 +114,7 @@ class RunSet:
             yield Notice(
                 "unlike_benchmark", f"The choice among runs leaves out a benchmark: {obstacle}."
             )
-        scored = {e.run: e.table.branch for e in self.candidates}
+        scored = {e.label: e.table.branch for e in self.candidates}
         if {"student", "teacher"} <= {*scored.values()}:
             teachers = truncated_list(run for run, name in scored.items() if name == "teacher")
             yield Notice(
@@ -124,10 +128,10 @@ class RunSet:
         return {name: self._obstacle(name, spelling) for name, spelling in every.items()}
 
     def _obstacle(self, name: str, spelling: str) -> str | None:
-        if lacking := [e.run for e in self.candidates if name not in e.voters]:
+        if lacking := [e.label for e in self.candidates if name not in e.voters]:
             return f"{spelling} has no vote in {truncated_list(lacking)}"
         if self.is_alike(name):
-            sizes = {e.run: abs(e.columns[name].values[e.row]) for e in self.candidates}
+            sizes = {e.label: abs(e.columns[name].values[e.row]) for e in self.candidates}
             small, large = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
             is_stated = self.candidates[0].columns[name].protocol is not None
             if (
@@ -140,7 +144,7 @@ class RunSet:
         first, *others = self.candidates
         usual = first.columns[name]
         for other in others:
-            own, both = other.columns[name].protocol, f"{first.run} and {other.run}"
+            own, both = other.columns[name].protocol, f"{first.label} and {other.label}"
             if (own is None) != (usual.protocol is None):
                 return f"{spelling} was computed by histopick for only one of {both}"
             if own and usual.protocol and own != usual.protocol:
@@ -241,26 +245,36 @@ class Differences:
         )
         votes = run_set.votes
         self.unit, self.means = votes.unit, votes.mean(self.values / votes.units[:, None])
-        each = np.array([_covariance(row, smoothed) for row in self.scores])
-        self.covariance = votes.variance(each / votes.units[:, None, None] ** 2)
+        each = np.array([_errors(row, smoothed) for row in self.scores])
+        own, shared = votes.variance(each / votes.units[:, None, None, None] ** 2)
         if replicated := [n for n, e in enumerate(run_set.candidates) if e.replicates]:
             spread = _between_replicates([run_set.candidates[n] for n in replicated], run_set)
-            own = replicated, replicated
-            self.covariance[own] = np.maximum(self.covariance[own], spread)
+            own[replicated, replicated] = np.maximum(own[replicated, replicated], spread)
+        self.covariance = own + shared
 
     def from_candidate(self, base: int) -> Gaussian:
         """Estimate each candidate's difference from `base`."""
-        shared = self.covariance[base]
-        variances = (self.covariance.diagonal() - 2 * shared + shared[base]).clip(min=0)
-        return Gaussian(self.means - self.means[base], np.sqrt(variances)).times(self.unit)
+        return _from_one(self.means, self.covariance, base).times(self.unit)
 
 
-def _covariance(scores: Sequence[Score], smoothed: bool) -> Array:
-    variances = [score.variance(smoothed=smoothed) for score in scores]
+def from_the_first(scores: Sequence[Score]) -> Gaussian:
+    """Estimate the differences of measured scores of one task, in its own unit."""
+    measured = np.array([score.measured for score in scores])
+    return _from_one(measured, np.sum(_errors(scores, smoothed=False), axis=0), 0)
+
+
+def _from_one(means: Array, covariance: Array, base: int) -> Gaussian:
+    variances = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
+    return Gaussian(means - means[base], np.sqrt(variances.clip(min=0)))
+
+
+def _errors(scores: Sequence[Score], smoothed: bool) -> tuple[Array, Array]:
+    """Return the covariance of the scores' own errors, and that which their test set gives."""
+    own = np.diag([score.variance(smoothed=smoothed) for score in scores])
     shared = [score.resampled for score in scores]
     if len({*map(len, shared)}) > 1:
-        return np.diag([v + own @ own for v, own in zip(variances, shared, strict=True)])
-    return np.asarray(np.diag(variances) + np.array(shared) @ np.array(shared).T)
+        return own, np.diag([each @ each for each in shared])
+    return own, np.array(shared) @ np.array(shared).T
 
 
 def _between_replicates(candidates: list[RunCandidate], run_set: RunSet) -> Array:
@@ -287,6 +301,5 @@ def _between_replicates(candidates: list[RunCandidate], run_set: RunSet) -> Arra
     if len(candidates) > 1 and not others and labels[0].startswith("fold"):
         residuals = [*(residuals - np.mean(residuals, axis=0))]  # a hard fold is so for every run
         freedom -= counts[0] - 1
-    # Student's t over z, as a series, since the API's image has no scipy.
-    widening = 1 + 1.21 / freedom + 1.5 / freedom**2 + 2.8 / freedom**3.8
-    return np.asarray(widening**2 * np.square(np.concatenate(residuals)).sum() / freedom / counts)
+    spread = np.square(np.concatenate(residuals)).sum() / freedom
+    return np.asarray(widening(freedom) ** 2 * spread / counts)

@@ -29,21 +29,25 @@ def make_selection(table: ScoreTable, *, smooth: bool = False, assess: bool = Tr
     curves = Curves(table)
     every, posterior = list(inputs_of_picks(curves)), posterior_of(curves)
     nonempty = [inputs for inputs in every if len(inputs.rows)]
+    scores = (c for c in table.columns.values() if c.kind not in ("loss", "noise"))
     selection = Selection(
+        model=table.model,
         axis=table.axis,
         recommended=posterior and recommend(posterior),
         picks=dict.fromkeys(ROLES_BY_PICK)
         | {inputs.name: picks.pick_of(inputs, smooth=smooth) for inputs in nonempty},
         columns=table.roles(),
         kinds={name: c.kind for name, c in table.columns.items() if c.kind != "metric"},
-        directions=table.directions(),
+        directions=table.directions()
+        | {c.name: c.direction for c in scores if c.direction != "higher"},
         excluded=picks.exclusions(table, every),
+        gaps=table.causes_of_gaps(),
         smooth=smooth,
         advice=advise(posterior),
         notices=[
             *table.notices,
             *caveats.of_columns(table),
-            *picks.shortcomings(table, every, smooth=smooth),
+            *(() if table.model else picks.shortcomings(table, every, smooth=smooth)),
         ],
         table=table.to_columns(),
         stderr=standard_errors(curves) if assess else {},
@@ -64,11 +68,11 @@ def make_selection(table: ScoreTable, *, smooth: bool = False, assess: bool = Tr
 
 
 def standard_errors(curves: Curves) -> Columns:
-    """Return the errors of each benchmark, and of a held-out task where it was resampled."""
+    """Return the errors of each benchmark, and of any other score whose noise is known."""
     errors: Columns = {}
     for name, column in curves.table.columns.items():
         votes = column.votes and column.role != "rank"
-        if votes or (column.has_known_noise and column.kind == "held_out" and column.known.any()):
+        if votes or (column.has_known_noise and column.role != "rank" and column.known.any()):
             variances = KnownNoise.of(column).total
             if column.replicates and column.stderr is None:
                 variances = stderr_of_mean(column.replicates)[column.known] ** 2

@@ -1,6 +1,7 @@
 """All that is said about a selection. The terminal, pages, notebooks and cards only format it."""
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import NamedTuple
 from histopick._utils.text import counted, listed, number, ranges, signed, truncated_list
 from histopick.schemas.common import Axis, Position
 from histopick.schemas.explanations import Explanation
-from histopick.schemas.selections import Estimate, Recommendation, Selection, StoppedJob
+from histopick.schemas.selections import Average, Estimate, Recommendation, Selection, StoppedJob
 from histopick.selection.dual_metric import TIE
 
+MOST_CAUSES = 2
 OF_QUALITIES = (
     "Signal is the standard deviation of the true curve over the later three quarters of the run, "
     "and noise that of one score about it. A detectable gap would show four times in five."
@@ -43,7 +45,7 @@ class Summary:
     def facts(self) -> list[str]:
         own = self.selection
         facts = [
-            counted(len(own.table["epoch"]), "checkpoint"),
+            "a reference model" if own.model else counted(len(own.table["epoch"]), "checkpoint"),
             own.profile and f"{own.profile} profile",
             own.branch and f"scores of the {own.branch}",
             "picked from smoothed curves" if own.smooth else None,
@@ -54,19 +56,39 @@ class Summary:
     def headline(self) -> str:
         if not (best := self.selection.recommended):
             return "No checkpoint has a benchmark score yet"
-        run, file = f" of {best.run}" if best.run else "", f" ({best.file})" if best.file else ""
-        return f"Use {self.selection.at(best.epoch)}{run}{file}"
+        if self.selection.model and not best.run:
+            return f"{self.selection.model} is a single model, so there is nothing to choose"
+        return f"Use {self._chosen(best)}{f' ({best.file})' if self.file else ''}"
+
+    @property
+    def file(self) -> str | None:
+        """Give the recommended checkpoint's file, unless that is a model's own name."""
+        own = self.selection
+        return own.recommended.file if own.recommended and not own.model else None
+
+    @property
+    def verdict(self) -> str | None:
+        """Say which of several runs to use and how surely, with no figure."""
+        own, best = self.selection, self.selection.recommended
+        return f"Use {self._chosen(best)}. {_among_runs(own, best)}" if best else None
 
     @property
     def grounds(self) -> list[str]:
         """Say how much the recommendation gains, how surely, why, and what ties with it."""
         own, best = self.selection, self.selection.recommended
-        if best and own.runs:
-            within, *rest = _within_a_run(own, own.runs[0])
-            grounds = [_among_runs(own, best), f"Within that run: {within}", *rest]
-        else:
-            grounds = [*_within_a_run(own, best), *_gains(own, best)] if best else []
-        return [*grounds, *findings(own.explanation), *_averages(own)]
+        if not best:
+            return []
+        among = [f"{_among_runs(own, best)} {_lead(own, best)}"] if own.runs else []
+        if own.model:
+            return [*among, *_by_site(own, best)]
+        within, *rest = _within_a_run(own, own.runs[0] if own.runs else best)
+        grounds = [*among, f"Within that run: {within}"] if among else [within]
+        gains = [] if among else _gains(own, best)
+        return [*grounds, *rest, *gains, *findings(own.explanation), *_models(own)]
+
+    def _chosen(self, best: Recommendation) -> str:
+        own = self.selection
+        return own.subject(best.epoch) + (f" of {best.run}" if best.run and not own.model else "")
 
     @property
     def alarm(self) -> str | None:
@@ -117,7 +139,9 @@ class Summary:
             for role in ("rank", "classification", "segmentation", "other", "ignored")
         }
         directions = self.selection.directions
-        groups["Lower is better"] = [name for name in directions if directions[name] == "lower"]
+        groups["Lower is better"] = [
+            n for n in self.selection.voters() if directions.get(n) == "lower"
+        ]
         return {title: ", ".join(names) for title, names in groups.items() if names}
 
     @property
@@ -131,20 +155,32 @@ class Summary:
             for (picks, reason), epochs in by_cause.items()
         ]
 
+    @property
+    def gaps(self) -> list[str]:
+        own = self.selection
+        return [
+            f"Not fully scored: {own.axis} {ranges(epochs, own.table['epoch'], 10)} ({cause})."
+            for cause, epochs in own.gaps.items()
+        ]
+
     def scores(self, names: Sequence[str]) -> Table:
         """Return a row for each checkpoint."""
-        table = self.selection.table
-        rows = zip(map(str, table["epoch"]), *(map(number, table[n]) for n in names), strict=True)
-        return Table([self.selection.axis, *names], [*map(list, rows)])
+        own = self.selection
+        heads = [own.model] if own.model else map(str, own.table["epoch"])
+        rows = zip(heads, *(map(number, own.table[n]) for n in names), strict=True)
+        header = ["model" if own.model else own.axis, *map(own.title, names)]
+        return Table(header, [*map(list, rows)])
 
     @property
     def choices(self) -> Table:
         """Return a column for each choice and the final checkpoint, and a row for each metric."""
         own = self.selection
+        if own.model:
+            return self.scores(own.voters() + own.held_out())
         chosen: dict[str, int] = {name: choice.epoch for name, choice in own.choices().items()}
         chosen |= {"final": own.recommended.final_epoch} if own.recommended else {}
         rows = [
-            [name, *(number(own.value(name, epoch)) for epoch in chosen.values())]
+            [own.title(name), *(number(own.value(name, epoch)) for epoch in chosen.values())]
             for name in own.voters() + own.held_out()
         ]
         return Table(["", *chosen], [[own.axis, *map(str, chosen.values())], *rows])
@@ -182,9 +218,12 @@ class Summary:
                 f"{signed(standing.difference)} [{signed(low)}, {signed(high)}]" if rows else "-"
             )
             scores = (number(standing.table[name][row]) for name in names)
-            rows.append([str(standing.run), str(standing.epoch), *scores, behind])
-        axes = " or ".join(sorted({standing.axis for standing in runs}))
-        return Table(["run", axes, *names, "from the best"], rows)
+            rows.append(
+                [standing.label, "-" if standing.model else str(standing.epoch), *scores, behind]
+            )
+        axes = " or ".join(sorted({standing.axis for standing in runs if not standing.model}))
+        titles = map(self.selection.title, names)
+        return Table(["run", axes or "-", *titles, "smoothed, from the best"], rows)
 
 
 def findings(explanation: Explanation | None) -> list[str]:
@@ -282,20 +321,22 @@ def on_stopped(stopped: Sequence[StoppedJob], axis: Axis) -> str:
     parts = (
         f"{words} at {axis} {truncated_list(own, 10)}" for words, own in by_state.items() if own
     )
-    return f"Scoring {' and '.join(parts)}."
+    causes = [*dict.fromkeys(job.error for job in stopped if job.error)][:MOST_CAUSES]
+    return " ".join([f"Scoring {' and '.join(parts)}.", *causes])
 
 
 def _among_runs(selection: Selection, recommended: Recommendation) -> str:
-    rival, (low, high) = selection.runs[1].run, recommended.interval
-    lead = (
-        f"{signed(recommended.gain)} in mean score, with a paired interval of {signed(low)} to "
-        f"{signed(high)}."
-    )
     if recommended.verdict == "clear":
-        best = f"It is clearly the best of {len(selection.runs)} runs."
-        return f"{best} Over {rival}: {lead} {recommended.reason}"
-    tie = f"There is no clear winner: {recommended.reason}"
-    return f"{tie} The expected lead over {rival} is {lead}"
+        return f"It is clearly the best of {len(selection.runs)} runs. {recommended.reason}"
+    return f"There is no clear winner: {recommended.reason}"
+
+
+def _lead(selection: Selection, recommended: Recommendation) -> str:
+    low, high = map(signed, recommended.interval)
+    return (
+        f"On the smoothed curves, its lead over {selection.runs[1].label} is "
+        f"{signed(recommended.gain)} in mean score, with a paired interval of {low} to {high}."
+    )
 
 
 def _within_a_run(selection: Selection, best: Recommendation) -> Iterator[str]:
@@ -316,6 +357,11 @@ def _within_a_run(selection: Selection, best: Recommendation) -> Iterator[str]:
         yield f"Tied with it: {selection.axis} {ranges(rivals, epochs, 8)}."
     if selection.branch not in (None, "model", "features"):
         yield f"The scores are of its {selection.branch}."
+    yield from _by_site(selection, best)
+    yield from filter(None, [best.conflict, best.collapse, best.versus_paper])
+
+
+def _by_site(selection: Selection, best: Recommendation) -> Iterator[str]:
     for name, sites in best.sites.items():
         sign = -1 if selection.directions.get(name) == "lower" else 1
         known = sorted((sign * s, site, s) for site, s in sites.items() if s is not None)
@@ -326,30 +372,42 @@ def _within_a_run(selection: Selection, best: Recommendation) -> Iterator[str]:
                 f"{name} has no score at {truncated_list(unscored)}, with too few test items "
                 "there. More `repeats`, or `unseen_sites`, would test more."
             )
-    yield from filter(None, [best.conflict, best.collapse, best.versus_paper])
 
 
 def _gains(selection: Selection, best: Recommendation) -> Iterator[str]:
     if best.verdict == "keep_final":
         return
-    yield f"Expected gains: {', '.join(f'{n} {signed(gain)}' for n, gain in best.trades.items())}."
-    changes = {n: selection.change(n, best.epoch, best.final_epoch) for n in selection.held_out()}
-    if known := [f"{n} {signed(change)}" for n, change in changes.items() if change is not None]:
-        yield f"Measured change on tasks that had no vote: {', '.join(known)}."
+    expected = {name: selection.as_change(name, gain) for name, gain in best.trades.items()}
+    measured = {n: selection.change(n, best.epoch, best.final_epoch) for n in selection.held_out()}
+    for title, changes in (
+        ("Expected changes", expected),
+        ("Measured change on tasks that had no vote", measured),
+    ):
+        if known := [
+            f"{selection.title(n)} {signed(c)}" for n, c in changes.items() if c is not None
+        ]:
+            yield f"{title}: {', '.join(known)}."
 
 
-def _averages(selection: Selection) -> Iterator[str]:
+def _models(selection: Selection) -> Iterator[str]:
     places = {"last": "the last", "around": "around the recommended one"}
-    for average in selection.averages:
-        which = ", ".join(
-            [f"{len(average.epochs)} checkpoints", *map(places.__getitem__, average.of)]
-        )
-        gain, low, high = average.gain.value, average.gain.low or 0, average.gain.high or 0
+    for model in selection.models():
+        subject = model.source
+        if isinstance(model, Average):
+            which = [f"{len(model.epochs)} checkpoints", *map(places.__getitem__, model.of)]
+            subject = f"The average {subject} ({', '.join(which)})"
+        gain, low, high = model.gain.value, model.gain.low or 0, model.gain.high or 0
         how = "better" if low > 0 else "worse" if high < 0 else "not clearly different"
-        yield (
-            f"The average {average.source} ({which}) is {how}: {signed(gain)} in mean score, "
+        sentences = [
+            f"{subject} is {how}: {signed(gain)} in mean score, "
             f"with a paired 95% interval of {signed(low)} to {signed(high)}."
-        )
+        ]
+        if model.lacking:
+            sentences.append(f"That leaves out {listed(model.lacking)}, which it lacks.")
+        if model.is_stale:
+            command = shlex.join(["histopick", "compare", str(selection.run), model.source])
+            sentences.append(f"To score it again: {command}")
+        yield " ".join(sentences)
 
 
 def _scored(selection: Selection) -> list[int]:

@@ -38,7 +38,7 @@ class Verdict:
             "gain": -standings[1].difference,
             "interval": (low, high),
             "trades": dict(zip(names, (ahead - behind).tolist(), strict=True)),
-            "reason": _trades_in_words(names, ahead - behind, rival.run)
+            "reason": _trades_in_words(names, ahead - behind, rival.label)
             if is_clear
             else f"{listed(_tied(standings), 8)} cannot be told apart.",
         }
@@ -85,6 +85,7 @@ class Verdict:
                 Standing(
                     **dict(candidate.recommended) | {"run": candidate.run},
                     axis=candidate.table.axis,
+                    model=candidate.table.model,
                     difference=float(difference.mean),
                     difference_interval=difference.interval(level),
                     table={"epoch": table["epoch"]} | {n: table[c] for n, c in own.items()},
@@ -118,7 +119,7 @@ class Verdict:
         for candidate in self.ranked:
             own = [*candidate.table.notices, *candidate.posterior.assumptions()]
             for notice in dict.fromkeys(of_the_best if candidate is self.best else own):
-                runs[notice].append(candidate.run)
+                runs[notice].append(candidate.label)
         for notice, names in runs.items():
             is_general = notice.level == "note" or len(names) == len(self.ranked)
             yield notice if is_general else notice.about(truncated_list(names))
@@ -126,7 +127,7 @@ class Verdict:
 
 def _tied(standings: list[Standing]) -> list[str]:
     """List the runs that the best is not surely ahead of."""
-    return [str(standing.run) for standing in standings if standing.difference_interval[1] >= 0]
+    return [standing.label for standing in standings if standing.difference_interval[1] >= 0]
 
 
 def _trades_in_words(names: list[str], gains: Array, rival: str) -> str:

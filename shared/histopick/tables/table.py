@@ -1,8 +1,10 @@
 """A table of scores, and each column's record: whether it votes, as what, and which way."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +95,7 @@ class ScoreTable:
     # The score at each site, for an (epoch, column) whose dataset names sites.
     sites: dict[tuple[int, str], dict[str, float | None]] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
+    model: str | None = None  # the name of its one row, if that is no checkpoint of a run
     branch: str | None = None  # whose scores were computed
     derived: set[str] = field(default_factory=set)  # the columns made from its seeds or folds
     is_searched: bool = False  # its gaps are those that `--budget auto` left on purpose
@@ -112,6 +115,15 @@ class ScoreTable:
 
     def directions(self) -> dict[str, Direction]:
         return {name: c.direction for name, c in self.columns.items() if c.votes}
+
+    def causes_of_gaps(self) -> dict[str, list[int]]:
+        """Return the epochs that lack a benchmark's score, by each known cause."""
+        causes = defaultdict(set)
+        for column in self.benchmarks():
+            for epoch in compress(self.epochs, ~column.known):
+                if (cause := self.gaps.get((epoch, column.name), "")).startswith("("):
+                    causes[cause.strip("()")].add(epoch)
+        return {cause: sorted(epochs) for cause, epochs in causes.items()}
 
     def to_columns(self) -> Columns:
         return {

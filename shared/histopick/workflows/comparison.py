@@ -1,6 +1,6 @@
 """Set runs beside reference models, and beside the averages of their own checkpoints."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,22 +18,30 @@ from histopick.client.api import Api
 from histopick.client.scan import CheckpointScan, SavedEpoch
 from histopick.client.weights import resolver
 from histopick.errors import InputError, NotFoundError
+from histopick.render import Selection
+from histopick.render.comparison import Metrics, chosen_metrics, name_and_thing
 from histopick.schemas.common import Notice
-from histopick.schemas.selections import Comparison, Selection, SelectionRequest, TableOptions
+from histopick.schemas.comparisons import Comparison
+from histopick.schemas.runs import REFERENCE
+from histopick.schemas.selections import SelectionRequest, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.selection import comparing
-from histopick.selection.comparing import windows
+from histopick.selection.references import windows
 from histopick.trackers import is_an_address
 from histopick.workflows.leaderboard import among_the_published
 from histopick.workflows.planning import Source
-from histopick.workflows.selection import connected, named_sources, tables_in
+from histopick.workflows.selection import connected, is_a_table, named_sources, select, tables_in
 from histopick.workflows.submission import Submission, stopped_jobs, wait_and_select
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
+Sources = Source | Iterable[Source] | Mapping[str, Source | Iterable[Source]]
+
+
 def compare(
-    *sources: Source | Iterable[Source],
+    *sources: Sources,
+    metrics: Metrics = (),
     published: str | None = None,
     output: Source | None = None,
     client: Client | None = None,
@@ -46,40 +54,101 @@ def compare(
     Args:
         sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL`, `avg:` or a path.
             A reference is evaluated on the first run's benchmarks and held-out tasks.
-            Or only metric tables and trackers.
+            Or only metric tables and trackers. `NAME=SOURCE`, or a mapping, names a row. Runs
+            of one name are seeds of a recipe, and share a row.
+        metrics: The columns to show. `TITLE=METRIC`, or a mapping, names one. All benchmarks
+            still vote.
         published: `eva` also sets them among the models of its leaderboard.
         output: A .pdf, .svg or .png file for a plot of that.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
-    names = [name for each in sources for name in as_paths(each, "A run or a model")]
     if (published or "").lower() != "eva" and (published or output):
         raise InputError("Give --published eva, the one leaderboard that is known. -o plots it.")
-    if (
-        not published
-        and names
-        and all(is_an_address(n) or Path(n).suffix.lower() in TABLE_SUFFIXES for n in names)
-    ):
-        return comparing.compare(tables_in(named_sources(names), TableOptions(), {}))
-    with connected(client) as client:
-        runs = {source: _run_id(client, source) for source in names}
-        if (first := next(filter(None, runs.values()), None)) is None:
-            raise InputError("Name a run too, whose suite the reference models are evaluated on.")
-        problems: list[str] = []
-        ids = [
-            run or reference_run(client, source, first, problems) for source, run in runs.items()
-        ]
-        comparison = client.api.comparison(ids).model_copy(update={"problems": problems})
-        if published:
-            shown = (
-                row for row in comparison.rows if row.pick in ("recommended", "final", "reference")
-            )
-            picks = ((row.run, row.pick, row.epoch) for row in shown)
-            comparison.published = board = among_the_published(client.api, picks)
-            if output:
-                from histopick.render.charts import curves, figures  # these bring the renderer
+    named = _named(sources, _is_a_file_of_scores)
+    if not published and named and all(map(_is_a_file_of_scores, named)):
+        files = named_sources([*named])
+        tables = tables_in(files, TableOptions(), {})
+        comparison = comparing.compare(tables, {key: named[file] for key, file in files.items()})
+    else:
+        with connected(client) as client:
+            comparison = _of_runs(client, sources, published, output)
+    columns = {column.name: column for column in comparison.columns}
+    titles = chosen_metrics(metrics, {name: column.title for name, column in columns.items()})
+    comparison.columns = [columns[n].model_copy(update={"title": t}) for n, t in titles.items()]
+    return comparison
 
-                curves.Plot(figures.leaderboard(board)).save(output)
-        return comparison
+
+def _of_runs(
+    client: Client, sources: Iterable[Sources], published: str | None, output: Source | None
+) -> Comparison:
+    problems: list[str] = []
+    runs = runs_of(client, sources, problems)
+    comparison = client.api.comparison([*runs], [*runs.values()])
+    if published:
+        if any(row.seeds for row in comparison.runs):
+            raise InputError("A leaderboard has a row for each run, so give each its own name.")
+        shown = (r for r in comparison.rows if r.pick in ("recommended", "final", "reference"))
+        picks = ((row.run, row.name, row.pick, row.epoch) for row in shown)
+        comparison.published = board = among_the_published(client.api, picks)
+        if output:
+            from histopick.render.charts import figures, plots  # these bring the renderer
+
+            plots.Plot(figures.leaderboard(board)).save(output)
+    return comparison.model_copy(update={"problems": problems})
+
+
+def runs_of(client: Client, sources: Iterable[Sources], problems: list[str]) -> dict[int, str]:
+    """Return each run's id, and its name if it is given one. Reference models are evaluated."""
+
+    def exists(source: str) -> bool:
+        if not (source.startswith(PREFIXES) or Path(source).exists()):
+            try:
+                client.api.run(source.rpartition("@")[0] if STORED.fullmatch(source) else source)
+            except InputError:
+                return False
+        return True
+
+    named = _named(sources, exists)
+    runs = {source: _run_id(client, source) for source in named}
+    if (first := next(filter(None, runs.values()), None)) is None:
+        raise InputError("Name a run too, whose suite the reference models are evaluated on.")
+    return {
+        run or reference_run(client, source, first, problems): named[source]
+        for source, run in runs.items()
+    }
+
+
+def selection_of(
+    sources: Sequence[str], roles: TableOptions, connect: Callable[[], Client]
+) -> tuple[Selection, dict[str, str]]:
+    """Select among sources as `compare` takes them, and return the names that runs are given."""
+    named = _named(sources, _is_a_file_of_scores)
+    if any(map(_is_a_file_of_scores, named)) or all(map(is_a_table, named)):
+        files = named_sources([*named])
+        return select(files, **dict(roles)), {key: named[file] for key, file in files.items()}
+    with connect() as client:
+        runs = runs_of(client, sources, problems := list[str]())
+        names = {client.api.run_info(run).full_name: name for run, name in runs.items()}
+        selection = select([*names], **dict(roles), client=client)
+    selection.problems += problems
+    return selection, names
+
+
+def _named(sources: Iterable[Sources], exists: Callable[[str], bool]) -> dict[str, str]:
+    """Return the name that each source is given, or an empty one."""
+    named = {}
+    for each in sources:
+        for name, own in each.items() if isinstance(each, Mapping) else [("", each)]:
+            for text in as_paths(own, "A run or a model"):
+                typed, source = (name, text) if name else name_and_thing(text, exists)
+                named[source] = typed or ""
+    return named
+
+
+def _is_a_file_of_scores(source: str) -> bool:
+    path = Path(source)
+    is_named_so = path.suffix.lower() in TABLE_SUFFIXES and ("=" not in source or path.exists())
+    return is_an_address(source) or is_named_so
 
 
 def _run_id(client: Client, source: str) -> int | None:
@@ -109,7 +178,7 @@ def reference_run(client: Client, source: str, like: int, problems: list[str]) -
         suite = suite.renamed(
             {n: f"{info.team}/{n}" for n in suite.dataset_names() if "/" not in n}
         )
-    name = f"reference-{default_run_name(source)}"
+    name = REFERENCE + default_run_name(source)
     # A run's own average follows that run. Any other reference may serve an earlier comparison.
     if not source.startswith(f"{AVERAGE_PREFIX}{info.name}@") and _is_taken(
         api, name, suite, saved

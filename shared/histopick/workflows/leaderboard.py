@@ -9,8 +9,9 @@ from histopick.client.api import Api
 from histopick.errors import InputError
 from histopick.evaluation.methods import resolve, section_of
 from histopick.schemas.common import Notice, Position
+from histopick.schemas.comparisons import Leaderboard, Placed
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import Leaderboard, Placed, Selection
+from histopick.schemas.selections import Selection
 from histopick.schemas.settings import EvaSettings
 from histopick.schemas.suites import Evaluation
 
@@ -52,11 +53,11 @@ SCORES = {
 }
 
 
-def among_the_published(api: Api, picks: Iterable[tuple[str, str, int]]) -> Leaderboard:
-    """Place each (run, pick, epoch), on the datasets that all of them have as eva scores them."""
+def among_the_published(api: Api, picks: Iterable[tuple[str, str, str, int]]) -> Leaderboard:
+    """Place each (run, name, pick, epoch), on the datasets that all have as eva scores them."""
     own, warnings = [], list[str]()
-    for name, pick, epoch in picks:
-        run = api.run_info(api.run(name).id)
+    for source, name, pick, epoch in picks:
+        run = api.run_info(api.run(source).id)
         results, scores = api.checkpoint(run.id, epoch).results, {}
         for dataset, evaluation in _comparable(api, run, warnings):
             found = results[evaluation.name].scores if evaluation.name in results else {}
@@ -90,7 +91,9 @@ def standing(api: Api, selection: Selection) -> Iterator[Notice]:
     if not (selection.run and (best := selection.recommended)):
         return
     with suppress(InputError):
-        rows = among_the_published(api, [(selection.run, "recommended", best.epoch)]).rows
+        rows = among_the_published(
+            api, [(selection.run, selection.run, "recommended", best.epoch)]
+        ).rows
         place = next(number for number, row in enumerate(rows) if not row.is_published)
         near = (
             f"{row.model} has {row.mean:.3f}"

@@ -2,25 +2,31 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from datetime import date
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from histopick._utils.files import as_path, atomic_write
-from histopick.errors import InputError
-from histopick.render.charts.curves import runs_figure, series_of
+from histopick._utils.text import listed
+from histopick.errors import InputError, NotFoundError
 from histopick.render.charts.figures import selection_figures
+from histopick.render.charts.plots import runs_figure, series_of
 from histopick.render.charts.rendering import FILE_WIDTH, MEDIA_TYPES, PHONE_WIDTH, rendered
+from histopick.render.methods import Data, methods
 from histopick.render.pages import data_url, render
 from histopick.schemas.common import Axis
+from histopick.schemas.datasets import Index
+from histopick.schemas.runs import RunInfo
 from histopick.schemas.selections import ColumnNames, Selection, TableOptions
-from histopick.workflows.selection import connected, is_a_table, run_named, select
+from histopick.workflows.selection import connected, is_a_table, named_sources, select
 
 if TYPE_CHECKING:
-    from histopick.client import Client, Run
+    from histopick.client import Client
+    from histopick.client.api import Api
 
 
 def report(
@@ -48,7 +54,7 @@ def report(
     the options of `select`.
 
     Args:
-        source: A run's name, a table as `select` takes it, or a selection.
+        source: One run or table or several, as `select` takes them, or a selection.
         output: A path that ends in `.html`.
         charts: A folder in which to save each chart too, as PNG and SVG.
         overlays: Add a run's overlays, which show tiles and slides.
@@ -63,20 +69,51 @@ def report(
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The output must end in .html, and is {output}.")
     what_if = _as_flags(options, smooth)
-    if not is_a_table(source):
-        with connected(client) as client:
-            selection = (run := run_named(client, source)).select(smooth, **dict(options))
-            pictures = _pictures(client, run, selection) if overlays else {}
-            evaluations = client.api.run_info(run.id).evaluations
-        return _write(selection, source, page, folder, pictures, evaluations, what_if)
-    if overlays:
-        raise InputError("--overlays needs a run: a table has no pictures.")
-    if not isinstance(source, Selection):
-        title = Path(source).name if isinstance(source, str | os.PathLike) else page.stem
-        return _write(select(source, smooth, **dict(options)), title, page, folder, {}, (), what_if)
-    if what_if:
+    if isinstance(source, Selection) and what_if:
         raise InputError("A selection is reported as it is. Give those options to `select`.")
-    return _write(source, source.run or page.stem, page, folder, {}, (), what_if)
+    sources = [] if isinstance(source, Selection) else [*named_sources(source).values()]
+    with ExitStack() as stack:
+        if has_runs := not all(map(is_a_table, sources)):
+            client = stack.enter_context(connected(client))
+        selection = select(source, smooth, **dict(options), client=client) if sources else source
+        run = None
+        if client and has_runs and selection.profile:
+            run = client.api.run_info(
+                client.api.run(str(selection.run if len(sources) > 1 else sources[0])).id
+            )
+        if overlays and not has_runs:
+            raise InputError("--overlays needs a run: a table has no pictures.")
+        pictures = _pictures(client.api, run, selection) if overlays and client and run else {}
+        data = _datasets(client.api, run) if client and run else {}
+    values = {
+        "title": _title(selection, sources, page),
+        "what_if": what_if,
+        "pictures": pictures,
+        "evaluations": run.evaluations if run else (),
+        "methods": methods(selection, run, data, version("histopick")),
+    }
+    return _write(selection, page, folder, values)
+
+
+def _title(selection: Selection, sources: list[Any], page: Path) -> str:
+    if selection.runs:
+        return listed((standing.label for standing in selection.runs), 4)
+    file = next((Path(s).name for s in sources if isinstance(s, str | os.PathLike)), page.stem)
+    return selection.model or selection.run or file
+
+
+def _datasets(api: "Api", run: RunInfo) -> Data:
+    """Fetch the run's datasets. Another team may have shared only the run."""
+
+    def read(dataset: int, digest: str) -> bytes:
+        return api.http.send("GET", f"/datasets/{dataset}/blobs/{digest}").content
+
+    data = {}
+    for name in run.suite.dataset_names() if run.suite else ():
+        with suppress(NotFoundError):
+            found = api.dataset(name if "/" in name else f"{run.team}/{name}")
+            data[found.name] = found.manifest, Index.of(found.manifest, partial(read, found.id))
+    return data
 
 
 def _as_flags(options: TableOptions, smooth: bool) -> str:
@@ -86,17 +123,11 @@ def _as_flags(options: TableOptions, smooth: bool) -> str:
 
 
 def _write(
-    selection: Selection,
-    title: str,
-    output: Path,
-    charts: Path | None,
-    pictures: dict[str, str],
-    evaluations: Sequence[object],
-    what_if: str,
+    selection: Selection, output: Path, charts: Path | None, values: dict[str, Any]
 ) -> list[Path]:
     specs = selection_figures(selection)
     if selection.runs:
-        specs = {"runs": runs_figure([*series_of(selection)])[0]} | specs
+        specs = {"runs": runs_figure([*series_of(selection, {})])[0]} | specs
     figures = {
         name: [
             data_url(rendered(spec, "svg", w), MEDIA_TYPES["svg"])
@@ -104,17 +135,8 @@ def _write(
         ]
         for name, spec in specs.items()
     }
-    page = render(
-        "report.html",
-        selection=selection,
-        title=title,
-        what_if=what_if,
-        figures=figures,
-        pictures=pictures,
-        evaluations=evaluations,
-        version=version("histopick"),
-        today=date.today(),
-    )
+    values |= {"version": version("histopick"), "today": date.today()}
+    page = render("report.html", selection=selection, figures=figures, **values)
     files = {output: page.encode()}
     if charts:
         specs |= {
@@ -133,10 +155,10 @@ def _write(
     return list(files)
 
 
-def _pictures(client: "Client", run: "Run", selection: Selection) -> dict[str, str]:
-    pictures, http = {}, client.api.http
+def _pictures(api: "Api", run: RunInfo, selection: Selection) -> dict[str, str]:
+    pictures, http = {}, api.http
     for epoch in sorted({choice.epoch for choice in selection.choices().values()}):
-        checkpoint = client.api.checkpoint(run.id, epoch)
+        checkpoint = api.checkpoint(run.id, epoch)
         for evaluation, result in checkpoint.results.items():
             for name in result.pictures():
                 reply = http.send(

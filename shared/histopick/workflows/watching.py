@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from histopick._utils.files import state_of
-from histopick._utils.text import counted
+from histopick._utils.text import counted, number
 from histopick.checkpoints.discovery import find_checkpoints
 from histopick.checkpoints.files import CheckpointFile, shards_of
 from histopick.client import Client
@@ -17,6 +17,7 @@ from histopick.errors import InputError, UnavailableError
 from histopick.schemas.common import Axis
 from histopick.schemas.readings import Location
 from histopick.schemas.runs import CheckpointInfo, Rewind, RunInfo
+from histopick.schemas.selections import titled
 from histopick.schemas.suites import Suite
 from histopick.workflows.execution import ExecutionOptions
 from histopick.workflows.planning import RunPlan
@@ -73,17 +74,25 @@ class Watcher:
     _seen: dict[Path, State] = field(default_factory=dict)
     _read: dict[Path, State] = field(default_factory=dict)
     _recorded: set[Path] = field(default_factory=set)  # by this watcher, and so of this run
+    _told: set[tuple[object, str]] | None = None  # the epochs and names of the scores
+    _told_at: RunInfo | None = None
 
     def poll_until_idle(self, idle: float | None) -> None:
         changed_at, said, pool = time.monotonic(), "", None
+        self._tell_of_scores(self.api.run_info(self.run))  # what is there already is no news
         while True:
             try:
-                if self.poll():
+                if is_new := self.poll():
                     changed_at = time.monotonic()
-                elif idle is not None and time.monotonic() - changed_at > idle:
-                    return
                 info = self.api.run_info(self.run)
                 status, pool = _status(info), info.pool
+                self._tell_of_scores(info)
+                if (
+                    idle is not None
+                    and time.monotonic() - changed_at > idle
+                    and not (is_new or info.jobs_left)
+                ):
+                    return
             except UnavailableError as error:
                 status = str(error)
             if status != said:
@@ -117,6 +126,24 @@ class Watcher:
         if ready:
             self.api.reconcile(self.run)
         return bool(changed)
+
+    def _tell_of_scores(self, run: RunInfo) -> None:
+        """Print the scores that have come since the last poll, with a line for each checkpoint."""
+        if run == self._told_at and not run.jobs_left:
+            return
+        table = self.api.metrics(self.run)
+        titles = {
+            name: titled(name, each.scoring.direction, votes=each.votes or each.is_held_out)
+            for each in run.evaluations
+            if (name := each.metric_names[each.scoring.score]) in table and not each.sample_of
+        }
+        told, self._told, self._told_at = self._told, set(), run
+        for row, epoch in enumerate(table["epoch"]):
+            scored = [name for name in titles if table[name][row] is not None]
+            self._told |= {(epoch, name) for name in scored}
+            if new := [name for name in scored if told is not None and (epoch, name) not in told]:
+                scores = ", ".join(f"{titles[name]} {number(table[name][row])}" for name in new)
+                self.api.reporter.status(f"{run.at(int(epoch or 0)).title()}: {scores}.")
 
     def _files_of_the_run(self) -> dict[str, Location]:
         """Return each file as it was when the run recorded it."""

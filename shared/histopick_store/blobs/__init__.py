@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -103,6 +103,10 @@ class Blobs:
         self._upsert(team, digest, wanted_at=func.now())
         self.objects.write(key_of(team, digest), checked(chunks, digest, size, mismatch), size)
         self._upsert(team, digest, wanted_at=func.now(), size=size)
+
+    def are_whole(self, team: int, sizes: Mapping[str, int]) -> bool:
+        """Ask the objects' store, which may have lost what the database lists."""
+        return all(self.objects.size(key_of(team, d)) == size for d, size in sizes.items())
 
     def read(self, team: int, digest: str, start: int, length: int) -> Iterator[bytes]:
         return self.objects.read(key_of(team, digest), start, length)

@@ -13,7 +13,10 @@ from histopick._utils.environment import check_limit
 from histopick._utils.files import CHUNK_BYTES, atomic_write, read_range, remove_abandoned
 from histopick.errors import DamagedError, from_os_error
 
-LOST = "The blob store has lost a file. Run `histopick admin restore --blobs-only`."
+LOST = (
+    "A stored file has been lost. Add its dataset or evaluate its checkpoint again, which stores "
+    "it anew. Or take it from a backup, with `histopick admin restore --blobs-only`."
+)
 
 
 class Objects(Protocol):
@@ -60,12 +63,13 @@ class Folder:
         file.replace(path)
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
-        try:
-            yield from read_range(self.folder / key, start, length)
-        except FileNotFoundError:
-            raise DamagedError(LOST) from None
-        except OSError as error:  # or whoever is writing it elsewhere would blame that place
-            raise from_os_error(error, self.folder / key) from None
+        def chunks(path: Path) -> Iterator[bytes]:
+            try:
+                yield from read_range(path, start, length)
+            except OSError as error:  # or whoever is writing it elsewhere would blame that place
+                raise from_os_error(error, path) from None
+
+        return chunks(self.path(key))
 
     def size(self, key: str) -> int | None:
         return path.stat().st_size if (path := self.folder / key).is_file() else None
@@ -74,7 +78,9 @@ class Folder:
         (self.folder / key).unlink(missing_ok=True)
 
     def path(self, key: str) -> Path:
-        return self.folder / key
+        if not (path := self.folder / key).exists():
+            raise DamagedError(LOST)
+        return path
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Every error as an RFC 9457 problem document."""
+"""Every error as an RFC 9457 problem document or, for a browser, as a page."""
 
 import json
 from collections.abc import Mapping
@@ -7,11 +7,13 @@ from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from histopick.errors import HistopickError
+from histopick.render.pages import render
 from histopick.schemas.common import DETAIL_HEADER, describe_invalid
 from histopick_store.logs import log
 
@@ -38,9 +40,11 @@ def problem(
 
 def install_problem_handlers(app: FastAPI) -> None:
     @app.exception_handler(HistopickError)
-    async def explained(_: Request, error: HistopickError) -> Response:
+    async def explained(request: Request, error: HistopickError) -> Response:
         if error.http_status >= 500:
             log.warning("%s (%r)", error, error.__cause__)
+        if request.headers.get("accept", "").startswith("text/html"):  # a link was followed
+            return HTMLResponse(render("problem.html", detail=str(error)), error.http_status)
         return problem(error.http_status, str(error), kind=error.problem_type)
 
     @app.exception_handler(RequestValidationError)

@@ -20,8 +20,9 @@ from histopick.render.charts.rendering import (
     picks_by_epoch,
     value_axis,
 )
+from histopick.schemas.comparisons import Leaderboard
 from histopick.schemas.runs import MOST_POINTS, Chart
-from histopick.schemas.selections import BENCHMARK_ROLES, Leaderboard, Selection
+from histopick.schemas.selections import BENCHMARK_ROLES, Selection
 from histopick.selection.summary import pick_title
 from histopick.tables.names import rivals, words
 
@@ -38,6 +39,8 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
     voting = charted_metrics(selection)
     ranks = [name for name in voting if selection.columns[name] == "rank"]
     benchmarks = [name for name in voting if name not in ranks]
+    if selection.model:
+        return {}
     losses = sorted(
         (n for n in selection.table if "loss" in words(n)),
         key=lambda n: words(n) not in (["loss"], ["train", "loss"]),
@@ -47,6 +50,9 @@ def selection_figures(selection: Selection, *, raw: bool = False) -> dict[str, S
         figures["loss"] = curves.loss(selection, losses[0])
     if voting:
         figures["metrics"] = (curves.raw if raw else curves.scaled)(selection, benchmarks + ranks)
+    scored = {name for model in selection.models() for name in model.scores}
+    if shown := [n for n in benchmarks + selection.held_out() if n in scored][:MOST_METRICS]:
+        figures["models"] = curves.raw(selection, shown)
     if all(sides := rivals(selection.columns)):
         figures["trade_off"] = _trade_off(selection, *sides)
     if diagnostics := selection.diagnostics():
@@ -88,7 +94,8 @@ def spectrum(eigenvalues: Sequence[float]) -> Spec:
 def _grid(selection: Selection, ranks: list[str], benchmarks: list[str]) -> Spec:
     table, picked = selection.table, picks_by_epoch(selection)
     pairs = {
-        (r, b): f"{broken(r, 16)}\n{broken(f'by {b}', 16)}" for r, b in product(ranks, benchmarks)
+        (r, b): f"{broken(selection.title(r), 16)}\n{broken(f'by {selection.title(b)}', 16)}"
+        for r, b in product(ranks, benchmarks)
     }
     points = []
     for (rank, benchmark), pair in pairs.items():
@@ -216,7 +223,7 @@ def _held_out(selection: Selection, final: int) -> Spec:
     epochs = {name: choice.epoch for name, choice in selection.choices().items()}
     values = [
         {
-            "task": broken(task),
+            "task": broken(selection.title(task)),
             "pick": f"{pick_title(name)} ({epoch})",
             "value": selection.value(task, epoch),
         }
@@ -327,9 +334,15 @@ def drawn(chart: Chart) -> Spec:
     }
 
 
-def of_sites(score: str, sites: Mapping[str, float | None]) -> Chart:
+def of_sites(score: str, sites: Mapping[str, float | None], counts: Mapping[str, int]) -> Chart:
     known = sorted((value, site) for site, value in sites.items() if value is not None)
     unscored = [site for site, value in sites.items() if value is None]
-    caption = f"Untested, or with too little to score: {', '.join(unscored)}." if unscored else ""
-    points = [(site, value, "") for value, site in known[:MOST_POINTS]]
-    return Chart(kind="bars", title="By site", caption=caption, x="", y=score, points=points)
+    caption = "In brackets is the number of test items: a score of few is rough." if counts else ""
+    caption += f" Untested, or with too little to score: {', '.join(unscored)}." * bool(unscored)
+    points = [
+        (f"{site} ({counts[site]:,})" if site in counts else site, value, "")
+        for value, site in known[:MOST_POINTS]
+    ]
+    return Chart(
+        kind="bars", title="By site", caption=caption.strip(), x="", y=score, points=points
+    )

@@ -12,6 +12,7 @@ from histopick._utils.text import counted, duration, number, signed
 from histopick.render.charts import MOST_DOTS, MOST_METRICS
 from histopick.schemas.common import Position
 from histopick.schemas.miso import BEST_RULE_CAVEAT
+from histopick.schemas.selections import titled
 from histopick.selection.summary import (
     OF_LOSSES,
     OF_QUALITIES,
@@ -36,7 +37,7 @@ def templates() -> Environment:
     )
     formats = breakable, counted, duration, estimate, export_command, number, pick_title, signed
     environment.filters |= {f.__name__: f for f in (*formats, on_stopped)} | {"summary": Summary}
-    environment.filters |= {f.__name__: f for f in (lost_parts, qualities, remedies)}
+    environment.filters |= {f.__name__: f for f in (lost_parts, qualities, remedies, titled)}
     environment.globals |= {"of_losses": OF_LOSSES, "of_qualities": OF_QUALITIES}
     environment.globals |= {"most_dots": MOST_DOTS, "most_metrics": MOST_METRICS}
     environment.globals["best_rule_caveat"] = BEST_RULE_CAVEAT
