@@ -37,7 +37,10 @@ def requests(lab, run):
         db.get(Job, values["miso_id"]).result = report_card().model_dump(mode="json")
         db.get(Job, 3).artifacts = {"samples.npz": index}
     tiling = {"slide": {"name": "a", "files": {"a": index}}, "settings": {"mpp": [1]}}
+    slide = lab.call("POST", "/tilings", (202,), json=tiling)["id"]
+    values["action"] = "retry"
     bodies = {
+        "promise_dataset": {"json": {"name": "later", "jobs": [slide], "held_out": []}},
         "start_training": {"json": training},
         "record_training_state": {"json": state},
         "prune_run": {"json": {"epochs": []}},
@@ -60,7 +63,7 @@ def requests(lab, run):
         "create_selection": {"json": {"run": run}},
         "create_token": {"json": {"role": "admin"}},
     }
-    runs = {"training": trained, "by-step": lab.add_run("stepwise")}
+    runs = {"training": trained, "by-step": lab.add_run("stepwise"), "{action}": trained}
     queries = {
         "get_comparison": {"run": run},
         "get_losses": {"since": 1, "until": 2, "column": "crc_f1"},

@@ -111,7 +111,7 @@ def test_like_is_compared_with_like(lab, page):
     expect(page.locator("#runs tbody tr").last).to_contain_text(
         re.compile(r"percent.*step 2.*0.800.*0.712", re.S)
     )
-    expect(page.locator("#every-pick tr", has_text="Final").last).to_contain_text("0.900")
+    expect(page.locator("#picks tr", has_text="Final").last).to_contain_text("0.900")
     titles = page.locator("#curves .role-title-text")
     expect(titles.filter(has_text="CRC F1")).to_have_count(2)  # one by epoch, and one by step
 
@@ -148,7 +148,7 @@ def test_unfinished_work_shows_and_a_download_is_what_was_scored(lab, page, tmp_
         re.compile("of its teacher.*histopick export stopped", re.S)
     )
     page.get_by_role("link", name="the cancelled jobs").click()
-    expect(page.get_by_role("button", name="Retry")).to_be_visible()
+    expect(page.get_by_role("button", name="Retry job")).to_be_visible()
     page.goto(f"/runs/{run.id}/checkpoints/3")
     expect(page.locator("#unfinished")).to_contain_text("cancelled at epoch 3")
 

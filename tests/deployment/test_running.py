@@ -157,10 +157,11 @@ def test_every_other_kind_of_job_runs(host, real_data, tmp_path, home):
     assert (scored["k_f1"][0] > 0.25, 0 <= scored["m_aji"][0] <= 1) == (True, True)
 
     run("tile", real_data / "slides", "--dataset=slide", "--mpp=0.5", "--per-slide=16")
-    assert (
-        run("train", "--run=trained", "--queue", "--tiles=slide", *config)["table"]["rankme"][-1]
-        > 1
-    )
+    training = run("train", "--run=trained", "--queue", "--tiles=slide", *config)
+    with histopick.Client(host.url, host.token) as client:
+        assert client.api.wait_for(client.api.job(training["job"]), print).state == "done"
+        client.run("trained").wait()
+        assert client.run("trained").metrics()["rankme"][-1] > 1
     login = {"Authorization": f"Bearer {host.token}"}
     with httpx2.Client(base_url=f"{host.url}/v1", headers=login, trust_env=False) as api:
         miso = {"scenario": "EVP", "profile": "quick", "config": TINY_MISO, "pool": "cpu"}

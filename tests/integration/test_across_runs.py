@@ -39,7 +39,7 @@ def test_a_folder_of_runs_gets_one_verdict(cli, client, tiles, tmp_path):
     behind = second["scores"]["crc_f1"]["value"] - best["scores"]["crc_f1"]["value"]
     assert second["difference"]["low"] < second["difference"]["value"] == pytest.approx(behind)
     text = cli("compare", *names).out
-    assert [line.split()[0] for line in text.splitlines()[2:5]] == [
+    assert [line.split()[0] for line in text.splitlines()[4:7]] == [
         r["run"] for r in comparison["runs"]
     ]
     assert ("final" in text, "final" in cli("compare", *names, "--picks").out) == (False, True)

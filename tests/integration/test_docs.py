@@ -26,12 +26,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A page may use the tutorial's run, and the manual's others. The last one prunes that run.
 FIRST, LAST = ["README.md", "tutorial.md", "training-loop.md", "datasets.md"], ["export.md"]
-NEED_SERVERS = ["operations.md", "platform.md"]
+NEED_SERVERS = ["operations.md"]
 # For what would be downloaded, take long, or need a GPU.
 STAND_INS = {
-    "hf:paige-ai/Virchow2": "reference.pth",
     "hf:facebook/dinov2-small": "reference.pth",
-    "random:vit_small": "random:vit_tiny",
+    "DINOv2=hf:facebook/dinov2-small": "DINOv2=reference.pth",
     "timm:resnet18": "timm:test_resnet",
     "all": "cpu",
 }
@@ -67,7 +66,7 @@ def lab(tmp_path_factory):
     (folder / "data/lung.csv").write_text("path,label,patient\n" + "".join(rows))
     for seed, name in enumerate(["1e-3", "3e-4"], start=10):
         small.write_dino_run(folder / "sweep" / name, [1], seed=seed)
-    exec(blocks("docs/how-to/own-model.md", "python")[0], own := {})
+    exec(blocks("docs/checkpoints.md", "python")[0], own := {})
     for name, state in {
         "jepa": {key: small.timm_vit(n).state_dict() for n, key in enumerate(JEPA_KEYS)},
         "resnet": timm.create_model("test_resnet", num_classes=0).state_dict(),
@@ -130,7 +129,7 @@ def test_every_page_works_as_it_is_printed(cli, client, lab, monkeypatch):
     ran = set()
     for name in [*FIRST, *(n for n in by_name if n not in FIRST + LAST + NEED_SERVERS), *LAST]:
         names, output = dict(readers_own), None
-        if by_name[name].parent.name == "docs" and name != "tutorial.md":  # the reference is brief
+        if name not in FIRST:  # the reference is brief
             names |= {"histopick": histopick, "run": client.run("luad-loop")}
         for language, title, text in fenced(by_name[name]):
             if title == "output":
@@ -163,7 +162,10 @@ def test_the_printed_settings_are_the_defaults():
         for page in ("commands", "training", "miso")
     )
     assert resolve("paper", evaluation) == settings_model()()
-    assert resolve("paper", tomllib.loads(blocks("docs/tasks.md", "toml")[0])) == settings_model()()
+    assert (
+        resolve("paper", tomllib.loads(blocks("docs/benchmarks.md", "toml")[0]))
+        == settings_model()()
+    )
     assert training.TrainSettings(**dino["train"]) == training.TrainSettings()
     assert miso.miso_settings("EVP", "paper", card["miso"]) == miso.miso_settings(
         "EVP", "paper", {}

@@ -86,7 +86,7 @@ def test_outlined_slides_as_a_held_out_task_and_compare(cli, checkpoints, suite,
         f"--held-out=luad={tmp_path / 'luad'}",
     ]
     assert "held_out_luad" in cli(*command, "--dry-run").out
-    assert "held_out_luad_auc   1.000 (+0.0000)" in cli(*command).out
+    assert "held_out_luad_auc 1.000 (+0.0000)" in " ".join(cli(*command).out.split())
 
     models = ["=a|<b>", "random:vit_tiny", checkpoints / "checkpoint0004.pth"]
     comparison = cli("compare", *models, "--json").json
@@ -101,7 +101,7 @@ def test_outlined_slides_as_a_held_out_task_and_compare(cli, checkpoints, suite,
         table["crc_f1"][2],
     )
     assert r"| =a\|\<b\> | all_round |" in cli("compare", *models, "--format", "markdown").out
-    assert "reference-random-vit_tiny" in cli("compare", *models).out
+    assert "random:vit_tiny" in cli("compare", *models).out
 
     flags = ["--group-regex", "^[0-2]|tif", "--json"]
     assert cli("dataset", "add", "luad", tmp_path / "luad", *flags).json["manifest"]["groups"] == 4

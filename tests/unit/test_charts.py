@@ -22,7 +22,7 @@ def test_among_too_many_metrics_every_role_is_drawn():
 def test_a_smoothed_selection_draws_its_curves_through_the_measurements():
     spec = selection_figures(histopick.select(TABLE, smooth=True), raw=True)["metrics"]
     points, curve = (each["data"]["values"][0]["value"] for each in spec["concat"][0]["layer"][:2])
-    assert b"All-round, Classification: " in rendered(spec, "svg")
+    assert b"All-round, Classification<" in rendered(spec, "svg")
     assert points == NOISY.tolist()
     assert abs(curve - TRUTH).mean() < abs(points - TRUTH).mean() * 0.6
 

@@ -1,4 +1,4 @@
-"""The answers to the study's four questions, and the tables of scores behind them."""
+"""The answers to the study's three questions, and the tables of scores behind them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,13 +22,7 @@ from validation.study.training import EVERY_SCORE, RUN
 
 Z_95 = 1.96
 VOTING = ["linear_f1", "monuseg_aji"]
-HELD_OUT = [
-    "test_linear_f1",
-    "test_few_shot_f1",
-    "test_robustness_ri",
-    "few_shot_f1",
-    "robustness_ri",
-]
+HELD_OUT = ["test_linear_f1", "test_few_shot_f1", "test_robustness_ri"]
 DRAWN = "monuseg_aji|held_out_test_few_shot_f1|held_out_test_robustness_ri"
 LABEL_FREE = ["rankme", "lidar", "alpha_req", "stain_stability", "patch_locality"]
 
@@ -51,10 +45,8 @@ def answer(encoders: list[str], output: Path) -> None:
 
     show("1. The peaks", peaks(run.epochs, columns))
     show("2. Gains over the last checkpoint", choices(selection, columns))
-    show("3 and 4. The encoders", by_encoder.round(3))
+    show("3. The encoders", by_encoder.round(3))
     for title, first, second in (
-        ("The two decoders", by_encoder.light_aji, by_encoder.paper_aji),
-        ("The paper's decoder with itself", by_encoder.paper_aji_1, by_encoder.paper_aji_2),
         ("The two heads, over encoders", by_encoder.adam_f1, by_encoder.logistic_f1),
         ("The two heads, over checkpoints", checkpoints.linear_f1, checkpoints.extra_logistic_f1),
     ):
@@ -99,17 +91,10 @@ def checkpoint_table(epochs: list[int], columns: dict[str, Column]) -> pandas.Da
 def encoder_table(names: list[str]) -> pandas.DataFrame:
     rows = {}
     for name in names:
-        light, paper = scores_of(f"light-{name}"), scores_of(f"paper-{name}")
-        columns = {
-            "light_aji": column_of(light, "monuseg_aji"),
-            "paper_aji": column_of(paper, "monuseg_aji"),
-            "adam_f1": column_of(light, "linear_f1"),
-            "logistic_f1": column_of(light, "logistic_f1"),
-        }
-        rows[name] = {score: column.values[0] for score, column in columns.items()}
-        for number, [aji] in enumerate(columns["paper_aji"].repeated, start=1):
-            rows[name][f"paper_aji_{number}"] = aji
-        rows[name]["adam_f1_stderr"] = stderr(columns["adam_f1"])[0]
+        table = scores_of(f"heads-{name}")
+        adam, logistic = (column_of(table, f"{head}_f1") for head in ("linear", "logistic"))
+        rows[name] = {"adam_f1": adam.values[0], "logistic_f1": logistic.values[0]}
+        rows[name]["adam_f1_stderr"] = stderr(adam)[0]
     return pandas.DataFrame.from_dict(rows, "index").rename_axis("encoder")
 
 

@@ -50,3 +50,4 @@ def promise_dataset(caller: Authenticated, body: TilingSet) -> None:
                 raise InputError(f"jobs: job {job.id} tiles no slide.")
             if job.state != "done":
                 job.spec = job.spec | {"dataset": body.model_dump()}
+        scope.record(f"asked for the dataset {body.name}")

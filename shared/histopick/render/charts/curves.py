@@ -248,7 +248,7 @@ def _pick_lines(selection: Selection) -> list[Spec]:
     middle = (epochs[0] + epochs[-1]) / 2
     # Two names fit beside a line on a phone.
     named = [
-        (epoch, f"{', '.join(titles[start : start + 2])}: {epoch}")
+        (epoch, ", ".join(titles[start : start + 2]))
         for epoch, titles in picks_by_epoch(selection).items()
         for start in range(0, len(titles), 2)
     ]
