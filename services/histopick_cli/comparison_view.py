@@ -87,6 +87,7 @@ def _print_csv(comparison: Comparison) -> None:
             "epoch",
             *(as_text(n + end) for n in header for end in ends.values()),
             "name",
+            "axis",
         ]
     )
     for row in comparison.rows:
@@ -97,4 +98,13 @@ def _print_csv(comparison: Comparison) -> None:
             *map(row.changes.get, held_out),
         ]
         values = [getattr(cell, key, None) for cell in cells for key in ends]
-        writer.writerow([as_text(row.run), row.pick, row.epoch, *values, as_text(row.name)])
+        writer.writerow(
+            [
+                as_text(row.run),
+                row.pick,
+                None if row.seeds else row.epoch,
+                *values,
+                as_text(row.name),
+                row.axis,
+            ]
+        )

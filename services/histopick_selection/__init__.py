@@ -71,9 +71,12 @@ def get_selection(caller: Authenticated, selection_id: RowId) -> Selection:
         visible_runs = scope.visible(Run).with_only_columns(Run.id)
         query = select(models.Selection).filter_by(id=selection_id)
         stored = scope.db.scalar(query.where(models.Selection.run_id.in_(visible_runs)))
-    if stored is None:
-        raise NotFoundError(f"Selection {selection_id} does not exist.")
-    return Selection.model_validate(stored.document | {"id": stored.id})
+        if stored is None:
+            raise NotFoundError(f"Selection {selection_id} does not exist.")
+        is_own = scope.get(Run, stored.run_id).team_id == scope.team_id
+    # The models beside a shared run are runs of their own, which may be private.
+    hidden: dict[str, list[object]] = {} if is_own else {"averages": [], "references": []}
+    return Selection.model_validate(stored.document | hidden | {"id": stored.id})
 
 
 def _named(scope: Scope, ids: list[int]) -> dict[str, Run]:

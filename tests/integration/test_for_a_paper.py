@@ -13,7 +13,9 @@ from scipy import stats
 
 import histopick
 from histopick.evaluation.methods import installed, resolve, section_of
+from histopick.render import methods
 from histopick.render.methods import HEADS
+from histopick.schemas.datasets import Index
 from histopick.workflows import watching
 from tools.fixtures.miniatures import timm_vit, write_class_folders, write_dino_run, write_toml
 
@@ -48,17 +50,18 @@ def text_of(page):
 def test_a_report_of_several_runs_has_its_methods(cli, runs, tmp_path):
     cli("report", "s0", "s1", "-o", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
-    methods = text_of(re.search(r'id="methods">(.*?)</section>', page, re.S)[1])
+    text = text_of(re.search(r'id="methods">(.*?)</section>', page, re.S)[1])
     for fact in (
-        "3 checkpoints of s",
+        "3 checkpoints of s0",
+        "3 checkpoints of s1",
         "40 tiles of 2 classes, from 5 patients or slides at 2 sites",
-        "dealt into folds and tested in turn, and the score is the mean of 2 repeats",
+        "each repeat tested one fold, and the score is the mean of 2 repeats",
         "Adam (learning rate 0.001)",
         "held-out task far used logistic regression",
         "Gaussian process",
         f"Cite histopick {histopick.__version__}",
     ):
-        assert fact in methods
+        assert fact in text
     assert re.search(r"<h1>s\d and s\d</h1>", page)
 
 
@@ -102,6 +105,44 @@ def test_rows_and_columns_are_named_and_each_task_has_its_difference(cli, runs, 
     labels = re.findall(r">([^<>]+)</t(?:ext|span)>", (tmp_path / "p.svg").read_text())
     assert [labels.count(label) for label in ("Ours", "Fast", "Far", "s0")] == [1, 1, 1, 0]
     assert "crc_f1" in cli("compare", "s0", "--metric=f2", status=2).err
+    assert "two names" in cli("compare", "A=s0", "B=s0", status=2).err
+    assert "only with tables" in cli("compare", "s0", runs / "sites.csv", status=2).err
+    assert second["differences"]["crc_f1"] == second["difference"], "it is the only benchmark"
+    assert "crc_f1 (lower is better)" in cli("compare", "s0", "s1", "--lower=crc_f1").out
+
+
+def test_seeds_that_are_copies_are_no_surer_than_one(cli, client, runs):
+    cli(
+        "evaluate",
+        *(f"s1@{n}" for n in (1, 2, 3)),
+        "--run=copy",
+        f"--benchmark=crc={runs}/sites.csv",
+        "--config",
+        write_toml(runs / "c.toml", repeats=2, floor=False),
+    )
+    [alone], [both] = (histopick.compare(each).runs for each in ("s1", {"two": ["s1", "copy"]}))
+    assert dict(both.scores["crc_f1"]) == pytest.approx(dict(alone.scores["crc_f1"]))
+
+
+@pytest.mark.parametrize(
+    ("method", "splits", "said"),
+    [
+        (
+            "eva",
+            ["train", "val", "test"],
+            "own validation split was scored, and the score is the mean of 5",
+        ),
+        ("logistic", ["train", "val", "test"], "own test split was scored."),
+        (
+            "slide",
+            None,
+            "and the score is of the predictions of 5 splits together",
+        ),
+    ],
+)
+def test_the_methods_say_which_split_was_scored(method, splits, said):
+    index = Index(paths=[*"abc"], splits=splits)
+    assert said in " ".join(methods._split(method, index, {"repeats": 5, "test_share": 0.2}))
 
 
 def test_the_interval_of_seeds_is_students(tmp_path):
@@ -145,6 +186,13 @@ def test_models_are_named_as_models_and_drawn_beside_their_run(
     for text in [*(text_of(browser.get(path).text) for path in paths), *printed]:
         assert ("hf:lab/model" in text, re.search(r"(?i)epoch 0", text)) == (True, None)
     assert "stop training" not in printed[0] + browser.get(paths[2]).text
+
+    cli("run", "share", "s0")
+    stored = f"/v1/selections/{run.select().id}"
+    assert ["hf:lab" in each.get(stored).text for each in (browser, visit(team="other"))] == [
+        True,
+        False,
+    ]
 
     more = {
         "crc": runs / "sites.csv",

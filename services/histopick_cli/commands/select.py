@@ -133,15 +133,28 @@ def compare(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.pdf|svg|png", help="Plot that too."),
     ] = None,
+    classification: options.Classification = None,
+    segmentation: options.Segmentation = None,
+    other: options.Other = None,
+    rank: options.Rank = None,
+    ignore: options.Ignore = None,
+    lower: options.Lower = None,
+    axis: options.RowAxis = None,
     as_json: options.Json = False,
 ) -> None:
     """Set runs and reference models side by side, with their differences from the best.
 
     A reference model is evaluated on the first run's benchmarks and held-out tasks.
     """
+    roles = dict(TableOptions.among(locals()))
     with options.connect() as client:
         comparison = histopick.compare(
-            sources, metrics=metrics or (), published=published, output=output, client=client
+            sources,
+            metrics=metrics or (),
+            published=published,
+            output=output,
+            **roles,
+            client=client,
         )
         comparison.warnings += comparison.published.warnings if comparison.published else []
         for warning in comparison.warnings if form in ("csv", "latex") and not as_json else ():

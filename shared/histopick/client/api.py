@@ -1,7 +1,7 @@
 """Typed calls of the REST API, for `Run` and the CLI. Not public."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -17,7 +17,7 @@ from histopick.checkpoints.vetting import staleness
 from histopick.client.connection import Connection, Transfers
 from histopick.errors import ConflictError, HistopickError, NotFoundError, UnavailableError
 from histopick.schemas.common import Named, from_reply
-from histopick.schemas.comparisons import Comparison
+from histopick.schemas.comparisons import Comparison, ComparisonRequest
 from histopick.schemas.datasets import DatasetCreate, DatasetInfo, Index, Manifest
 from histopick.schemas.explanations import Losses
 from histopick.schemas.jobs import ACTIVE_STATES, JobInfo, JobState, RunProgress
@@ -161,8 +161,8 @@ class Api:
                     selection.disown_file(epoch, why, has_copy=not info.pruned)
         return selection
 
-    def comparison(self, runs: list[int], names: Sequence[str] = ()) -> Comparison:
-        query = {"run": runs} | ({"name": names} if any(names) else {})
+    def comparison(self, request: ComparisonRequest) -> Comparison:
+        query = request.model_dump(exclude_defaults=True)
         return from_reply(Comparison, self.http.send("GET", "/comparison", params=query).json())
 
     def checkpoint(self, run: int, epoch: int) -> CheckpointInfo:

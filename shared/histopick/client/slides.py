@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -19,7 +20,7 @@ from histopick.datasets.leaks import Separated, separated
 from histopick.datasets.listing import Item, index_of
 from histopick.datasets.packing import about
 from histopick.datasets.slide import companions, open_slide
-from histopick.errors import InputError, from_os_error
+from histopick.errors import HistopickError, InputError, from_os_error
 from histopick.schemas.common import from_reply
 from histopick.schemas.datasets import (
     COORDINATES,
@@ -64,7 +65,8 @@ class Tiler:
 
     api: Api
     problems: list[str] = field(default_factory=list)
-    cancelled: dict[str, int] = field(default_factory=dict)  # jobs, by slide
+    cancelled: set[str] = field(default_factory=set)
+    jobs: dict[str, int] = field(default_factory=dict)  # the latest of each slide
 
     def tile(self, slides: Mapping[str, tuple[Path, TileSettings]]) -> list[Tiled]:
         jobs, tiled, reporter = {}, [], self.api.reporter
@@ -73,6 +75,7 @@ class Tiler:
                 try:
                     request = Tiling(slide=self._files(name, path), settings=settings)
                     jobs[name] = self.api.http.fetch(JobInfo, "POST", "/tilings", request)
+                    self.jobs[name] = jobs[name].id
                 except InputError as error:
                     self.problems.append(str(error))
                 progress.advance(1)
@@ -87,7 +90,7 @@ class Tiler:
                     tiled.append(Tiled(name, job.id, from_reply(TilingResult, job.result)))
                 else:
                     self.problems.append(job.error or f"{name}: job {job.id} was cancelled.")
-                    self.cancelled |= {} if job.error else {name: job.id}
+                    self.cancelled |= set() if job.error else {name}
         for note in chain.from_iterable(slide.result.notes for slide in tiled):
             reporter.note(note)
         return tiled
@@ -131,7 +134,19 @@ def tile_for_training(
         wanted = {name: (slides[name], sampled if name in held_out else settings) for name in names}
         return {slide.name: slide for slide in tiler.tile(wanted)}
 
-    tiled = tile(slides, intended := _held_out(slides, settings.seed))
+    def promise(names: Collection[str], held_out: Collection[str]) -> None:
+        jobs = [tiler.jobs[slide] for slide in names]
+        body = TilingSet(name=name, jobs=jobs, held_out=sorted(held_out))
+        tiler.api.http.send("POST", "/tilings/datasets", body, retry=False)
+
+    intended = _held_out(slides, settings.seed)
+    try:
+        tiled = tile(slides, intended)
+    except KeyboardInterrupt:  # the jobs outlive this command
+        if tiler.jobs.keys() == slides.keys():
+            with suppress(HistopickError):
+                promise(slides, intended)
+        raise
     # Other slides stand in for held-out ones that gave nothing.
     usable = [
         slide
@@ -143,14 +158,10 @@ def tile_for_training(
     if changed and not tiler.cancelled:
         tiled |= tile(changed, held_out)
     if tiler.cancelled:
-        jobs = {slide.name: slide.job for slide in tiled.values()} | tiler.cancelled
-        promise = TilingSet(
-            name=name, jobs=[jobs[slide] for slide in usable], held_out=sorted(held_out)
-        )
-        tiler.api.http.send("POST", "/tilings/datasets", promise)
+        promise(usable, held_out)
         tiler.problems.append(
-            f"There is no dataset yet. {name} is made once the cancelled jobs are retried. Or run "
-            "this command again, with or without their slides."
+            f"There is no dataset yet. {name} is made once the cancelled jobs are retried, "
+            "within a day. Or run this command again, with or without their slides."
         )
         return None, []
     if not (filled := [tiled[slide] for slide in usable]):

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from histopick._utils.text import counted, listed
-from histopick.datasets.splits import MANY_GROUPS
+from histopick.datasets.splits import MANY_GROUPS, MOST_SITE_FOLDS
 from histopick.schemas.datasets import Index, Manifest
 from histopick.schemas.runs import RunInfo
-from histopick.schemas.selections import Selection
+from histopick.schemas.selections import Recommendation, Selection, Standing
 from histopick.schemas.suites import HELD_OUT, Evaluation
 from histopick.scores.scorer import RESAMPLES
 
@@ -66,6 +66,10 @@ SCORES = {
     "auc": "ROC AUC",
     "aji": "aggregated Jaccard index",
     "balanced_accuracy": "balanced accuracy",
+    "dice": "mean Dice",
+    "pearson": "mean Pearson's r",
+    "cindex": "Harrell's C",
+    "ri": "that index",
 }
 RANK_METRICS = {
     "rankme": "RankMe (Garrido et al., 2023)",
@@ -85,13 +89,21 @@ def methods(selection: Selection, run: RunInfo | None, data: Data, version: str)
 def _scoring(selection: Selection, run: RunInfo | None, data: Data, version: str) -> Iterator[str]:
     if not (run and run.evaluations):
         return
-    first, count = run.evaluations[0].protocol, len(selection.table["epoch"])
-    subject = selection.model or f"{counted(count, 'checkpoint')} of {run.name}"
+    first, every = run.evaluations[0].protocol, list[Selection | Standing](selection.runs)
+    subject = listed(
+        (
+            own.model or f"{counted(len(own.table['epoch']), 'checkpoint')} of {own.run}"
+            for own in every or [selection]
+        ),
+        20,
+    )
     branch = "" if selection.branch in (None, "model", "features") else f" {selection.branch}"
     yield (
         f"We evaluated {subject} with histopick {version} ({selection.profile} profile), with the"
         f"{branch} encoder frozen, in {first.precision}, and with seed {first.seed}."
     )
+    if every:
+        yield f"The settings below are those of {run.model or run.name}."
     if work := selection.work:
         yield f"The benchmarks were run on {work.measured} of them, chosen as the scores came in."
     for evaluation in run.evaluations:
@@ -115,7 +127,7 @@ def _scoring(selection: Selection, run: RunInfo | None, data: Data, version: str
 def _task(each: Evaluation, run: RunInfo, data: Data, selection: Selection) -> Iterator[str]:
     method, settings = each.protocol.method, each.protocol.settings
     name, score = each.name.removeprefix(HELD_OUT), each.scoring.score
-    votes = each.metric_names[score] in selection.voters()
+    votes = each.votes and selection.columns.get(each.metric_names[score]) != "ignored"
     kind = "held-out task" if each.is_held_out else "benchmark" if votes else "non-voting benchmark"
     if run.suite and (source := run.suite.tasks()[each.name].source):
         yield f"The {kind} {name} tested the heads of {source} on all of another cohort."
@@ -131,7 +143,7 @@ def _task(each: Evaluation, run: RunInfo, data: Data, selection: Selection) -> I
     if each.dataset in data:
         manifest, index = data[each.dataset]
         index = index.first(settings.get("tiles"))
-        yield " ".join([f"It had {_items(manifest, index)}.", *_split(index, settings)])
+        yield " ".join([f"It had {_items(manifest, index)}.", *_split(method, index, settings)])
 
 
 def _items(manifest: Manifest, index: Index) -> str:
@@ -143,29 +155,41 @@ def _items(manifest: Manifest, index: Index) -> str:
         sites
     )
     text = counted(len(index.paths), noun) + f" of {classes} classes" * (classes > 1)
-    return f"{text}, from {' at '.join(sources)}" if sources else text
+    text += f", from {' at '.join(sources)}" if sources else ""
+    if left_out := sum(index.left_out or ()):
+        text += f", of which {left_out:,} were left out since they overlapped another split or task"
+    return text
 
 
-def _split(index: Index, settings: Mapping[str, Any]) -> Iterator[str]:
+def _split(method: str, index: Index, settings: Mapping[str, Any]) -> Iterator[str]:
     """Follow `repeated_splits`, from the fixed splits down to the drawn ones."""
     repeats, own = settings.get("splits") or settings.get("repeats") or 1, {*(index.splits or ())}
-    mean = f", and the score is the mean of {repeats} repeats" if repeats > 1 else ""
+    how = (
+        "of the predictions of {} splits together"
+        if method == "slide"
+        else "the mean of {} repeats"
+    )
+    is_one_fit = repeats == 1 or (method == "logistic" and own >= {"val", "test"})
+    mean = "" if is_one_fit else f", and the score is {how.format(repeats)}"
     if "test_share" not in settings:
-        yield from [f"The score is the mean of {repeats} repeats."] * (repeats > 1)
+        yield from [f"The score is the mean of up to {repeats} draws."] * (repeats > 1)
     elif settings.get("unseen_sites"):
-        yield "Each site was tested in turn, by a head that was trained on the others."
+        each = "site" if len({*(index.sites or ())}) <= MOST_SITE_FOLDS else "tenth of the sites"
+        yield f"Each {each} was tested in turn, by a head that was trained on the others."
     elif index.folds:
         yield "Each of the dataset's own folds was tested in turn."
     elif own & {"test", "val"}:
-        part = "test" if "test" in own else "validation"
-        yield f"The dataset's own {part} split was tested{mean}."
+        is_val = "val" in own and (method == "eva" or "test" not in own)
+        yield f"The dataset's own {'validation' if is_val else 'test'} split was scored{mean}."
     elif index.groups and len({*index.groups}) < MANY_GROUPS:
-        yield f"Whole patients or slides were dealt into folds and tested in turn{mean}."
+        yield f"Whole patients or slides were dealt into folds, each repeat tested one fold{mean}."
     else:
         unit = (
             "whole patients or slides" if index.groups else "single images, with no patients known"
         )
         yield f"The test split was a random {settings['test_share']:.0%}, drawn by {unit}{mean}."
+    if method == "eva":
+        yield "The split that was scored also chose the head."
 
 
 def _rank(each: Evaluation, data: Data) -> str:
@@ -178,22 +202,30 @@ def _rank(each: Evaluation, data: Data) -> str:
 
 
 def _choosing(selection: Selection, version: str) -> Iterator[str]:
-    if (best := selection.runs[0] if selection.runs else selection.recommended) is None:
-        return
-    if not selection.model:
+    every = list[Recommendation](each for each in selection.runs if not each.model)
+    if not selection.runs and selection.recommended and not selection.model:
+        every = [selection.recommended]
+    if every:
+        chosen = (
+            f"{each.axis} {each.epoch} of {each.run}"
+            if isinstance(each, Standing)
+            else selection.at(each.epoch)
+            for each in every
+        )
         yield (
             f"To choose a checkpoint, histopick {version} fitted a Gaussian process to each "
-            f"benchmark's curve ({listed(best.trades, 20)}), and averaged the expected gains over "
-            "the last checkpoint, with one vote for each dataset. An earlier checkpoint was taken "
-            "only if its gain exceeded both its standard deviation and a penalty for benchmarks "
-            f"that were still improving. That gave {selection.at(best.epoch)}."
+            f"benchmark's curve ({listed(every[0].trades, 20)}), and averaged the expected "
+            "gains over the last checkpoint, with one vote for each dataset. An earlier one was "
+            "taken only if its gain exceeded both its standard deviation and a penalty for "
+            f"benchmarks that were still improving. That gave {listed(chosen, 20)}."
         )
     if pick := selection.picks["all_round"] if not selection.model else None:
+        run = f" of {selection.run}" if selection.runs else ""
         curves = ", on smoothed curves," if selection.smooth else ""
-        yield f"The dual-metric rule{curves} gave {selection.at(pick.epoch)}."
+        yield f"The dual-metric rule{curves} gave {selection.at(pick.epoch)}{run}."
     if selection.runs:
         others = listed((standing.label for standing in selection.runs[1:]), 20)
         yield (
             f"{selection.runs[0].label} was compared with {others}, each at its chosen checkpoint, "
-            "by the mean of the fitted scores on the benchmarks that all had under one protocol."
+            "by the mean of the fitted scores on the benchmarks that they had in common."
         )

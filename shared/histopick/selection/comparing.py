@@ -261,6 +261,9 @@ def _ranked(
         row = entries[candidate.run].rows[0]
         row.difference = behind.at(number).estimate()
         row.differences = {} if candidate is best else _by_task(best, candidate, headings)
+        if row.differences and len(run_set.benchmarks) == 1:  # then the two are one quantity
+            only = best.columns[run_set.benchmarks[0]]
+            row.differences[headings.of(only)] = behind.at(number).times(only.sign).estimate()
     selection = verdict.applied_to(make_selection(verdict.best.table, assess=False))
     order = [*dict.fromkeys([*(candidate.run for candidate in ranked), *entries])]
     return order, Summary(selection).verdict, [notice.text for notice in verdict.limits()]

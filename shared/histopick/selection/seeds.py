@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from histopick._utils.arrays import Array
 from histopick._utils.text import listed
 from histopick.errors import InputError
 from histopick.selection.curves import Curves
@@ -60,12 +61,11 @@ def _mean(name: str, seeds: Mapping[str, tuple[Column, int]]) -> Column:
     values = np.mean([*replicates.values()], axis=0)
     draws = [c.resampled[:, [row]] for c, row in seeds.values() if c.resampled is not None]
     resampled = np.mean(draws, axis=0) if len(draws) == len(seeds) else None
-    if resampled is None:
-        of_test = np.mean(
-            [KnownNoise.of(c).total[c.known[:row].sum()] for c, row in seeds.values()]
-        )
-    else:
-        of_test = np.square(deviations(resampled, values)).sum()
+    # The seeds share their splits, so only what the test set does to each alone averages out.
+    of_test = np.mean([KnownNoise.of(c).total[c.known[:row].sum()] for c, row in seeds.values()])
+    if resampled is not None:
+        each = np.mean([_variance(own, values) for own in draws])
+        of_test = max(0, of_test - each) + _variance(resampled, values)
     of_seeds = (widening(len(seeds) - 1) * stderr_of_mean(replicates)) ** 2
     return replace(
         first,
@@ -78,3 +78,7 @@ def _mean(name: str, seeds: Mapping[str, tuple[Column, int]]) -> Column:
         repeated=None,
         floor=None,
     )
+
+
+def _variance(draws: Array, values: Array) -> float:
+    return float(np.square(deviations(draws, values)).sum())

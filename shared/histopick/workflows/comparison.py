@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from histopick._utils.files import as_paths, digest_of
+from histopick._utils.text import truncated_list
 from histopick.checkpoints.discovery import (
     AVERAGE_PREFIX,
     PREFIXES,
@@ -20,10 +21,10 @@ from histopick.client.weights import resolver
 from histopick.errors import InputError, NotFoundError
 from histopick.render import Selection
 from histopick.render.comparison import Metrics, chosen_metrics, name_and_thing
-from histopick.schemas.common import Notice
-from histopick.schemas.comparisons import Comparison
+from histopick.schemas.common import Axis, Notice
+from histopick.schemas.comparisons import Comparison, ComparisonRequest
 from histopick.schemas.runs import REFERENCE
-from histopick.schemas.selections import SelectionRequest, TableOptions
+from histopick.schemas.selections import ColumnNames, SelectionRequest, TableOptions
 from histopick.schemas.suites import Suite
 from histopick.selection import comparing
 from histopick.selection.references import windows
@@ -44,12 +45,22 @@ def compare(
     metrics: Metrics = (),
     published: str | None = None,
     output: Source | None = None,
+    classification: ColumnNames = (),
+    segmentation: ColumnNames = (),
+    other: ColumnNames = (),
+    rank: ColumnNames = (),
+    ignore: ColumnNames = (),
+    lower: ColumnNames = (),
+    axis: Axis | None = None,
     client: Client | None = None,
 ) -> Comparison:
     """Set runs and reference models side by side: in `runs` best first, and in `rows` every pick.
 
         >>> [row.pick for row in histopick.compare("luad").rows]
         ['recommended', 'final']
+
+    `classification`, `segmentation`, `other`, `rank`, `ignore`, `lower` and `axis` are the options
+    of `select`.
 
     Args:
         sources: Runs' names, and references: `hf:OWNER/NAME`, `random:MODEL`, `avg:` or a path.
@@ -62,16 +73,22 @@ def compare(
         output: A .pdf, .svg or .png file for a plot of that.
         client: By default, one for `HISTOPICK_URL` or else for this machine's home.
     """
+    options = TableOptions.among(locals())
     if (published or "").lower() != "eva" and (published or output):
         raise InputError("Give --published eva, the one leaderboard that is known. -o plots it.")
     named = _named(sources, _is_a_file_of_scores)
     if not published and named and all(map(_is_a_file_of_scores, named)):
         files = named_sources([*named])
-        tables = tables_in(files, TableOptions(), {})
+        tables = tables_in(files, options, {})
         comparison = comparing.compare(tables, {key: named[file] for key, file in files.items()})
+    elif files_of_scores := truncated_list(n for n in named if _is_a_file_of_scores(n)):
+        raise InputError(
+            f"A table ({files_of_scores}) can be compared only with tables. To set it beside runs, "
+            "make a run of it with `histopick metrics import`."
+        )
     else:
         with connected(client) as client:
-            comparison = _of_runs(client, sources, published, output)
+            comparison = _of_runs(client, sources, options, published, output)
     columns = {column.name: column for column in comparison.columns}
     titles = chosen_metrics(metrics, {name: column.title for name, column in columns.items()})
     comparison.columns = [columns[n].model_copy(update={"title": t}) for n, t in titles.items()]
@@ -79,11 +96,17 @@ def compare(
 
 
 def _of_runs(
-    client: Client, sources: Iterable[Sources], published: str | None, output: Source | None
+    client: Client,
+    sources: Iterable[Sources],
+    options: TableOptions,
+    published: str | None,
+    output: Source | None,
 ) -> Comparison:
     problems: list[str] = []
     runs = runs_of(client, sources, problems)
-    comparison = client.api.comparison([*runs], [*runs.values()])
+    comparison = client.api.comparison(
+        ComparisonRequest.checked({"run": [*runs], "name": [*runs.values()], **dict(options)})
+    )
     if published:
         if any(row.seeds for row in comparison.runs):
             raise InputError("A leaderboard has a row for each run, so give each its own name.")
@@ -136,12 +159,13 @@ def selection_of(
 
 def _named(sources: Iterable[Sources], exists: Callable[[str], bool]) -> dict[str, str]:
     """Return the name that each source is given, or an empty one."""
-    named = {}
+    named: dict[str, str] = {}
     for each in sources:
         for name, own in each.items() if isinstance(each, Mapping) else [("", each)]:
             for text in as_paths(own, "A run or a model"):
                 typed, source = (name, text) if name else name_and_thing(text, exists)
-                named[source] = typed or ""
+                if named.setdefault(source, typed or "") != (typed or ""):
+                    raise InputError(f"{source} is given two names. It can have only one row.")
     return named
 
 

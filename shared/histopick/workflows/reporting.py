@@ -78,12 +78,14 @@ def report(
         selection = select(source, smooth, **dict(options), client=client) if sources else source
         run = None
         if client and has_runs and selection.profile:
-            run = client.api.run_info(
-                client.api.run(str(selection.run if len(sources) > 1 else sources[0])).id
-            )
+            # A model has no rank metrics, so a real run's settings say more.
+            best = min(selection.runs, key=lambda each: bool(each.model), default=selection).run
+            run = client.api.run_info(client.api.run(str(best if sources[1:] else sources[0])).id)
         if overlays and not has_runs:
             raise InputError("--overlays needs a run: a table has no pictures.")
-        pictures = _pictures(client.api, run, selection) if overlays and client and run else {}
+        pictures = {}
+        if overlays and client and run and run.model == selection.model:
+            pictures = _pictures(client.api, run, selection)
         data = _datasets(client.api, run) if client and run else {}
     values = {
         "title": _title(selection, sources, page),
