@@ -15,7 +15,8 @@ TILES, ROUNDS = 1500, 3
 
 def pack(data: Path, timing: Path) -> None:
     """As `dataset add` does, into a new home. Writes the seconds that it took."""
-    import pyarrow.parquet  # noqa: F401 (so that no import is timed)
+    import pandas  # noqa: F401 (which pyarrow would import while it is timed)
+    import pyarrow.parquet  # noqa: F401
 
     import histopick
     from histopick.datasets.layouts import read_dataset

@@ -38,13 +38,16 @@ class _StoppedError(Exception):
     pass
 
 
-def write_home(folder: Path) -> dict[str, object]:
+def _write_tiles(folder: Path, numbers: range) -> Path:
     for label, colour in COLOURS.items():
-        for number in range(10):
-            save_image(
-                folder / "tiles" / label / f"{number}.png",
-                np.full((8, 8, 3), np.add(colour, 5 * number), np.uint8),
-            )
+        for number in numbers:
+            pixels = np.full((8, 8, 3), np.add(colour, 5 * number) % 256, np.uint8)
+            save_image(folder / label / f"{number}.png", pixels)
+    return folder
+
+
+def write_home(folder: Path) -> dict[str, object]:
+    _write_tiles(folder / "tiles", range(10))
     with histopick.Client() as client, narrow_model:
         tiles = training_tiles(client.api, folder / "tiles", skip_corrupt=False)
         request = TrainingRequest(tiles=tiles.name, settings=TRAINING, queue=False)
@@ -71,7 +74,8 @@ def write_home(folder: Path) -> dict[str, object]:
         client.api.start_training((whole := client.run("finished")).id, request)
         train_here(client.api, whole.name)
         expected = {"metrics": run.metrics(), "selection": run.select().model_dump(mode="json")}
-        return expected | _continued(client, tiles.name) | _other_model(client, folder)
+        expected |= _continued(client, tiles.name) | _other_model(client, folder)
+        return expected | _on_a_budget(client, folder)
 
 
 def _continued(client: Client, tiles: str) -> dict[str, object]:
@@ -105,11 +109,28 @@ def _other_model(client: Client, folder: Path) -> dict[str, object]:
     return {"others": tables, "features": histopick.encoders.load("copied@1")(IMAGE).tolist()}
 
 
+def _on_a_budget(client: Client, folder: Path) -> dict[str, object]:
+    """Score a run that goes by step on a budget, with a held-out task, a floor and an average."""
+    for step in range(1, 8):
+        save_with_config(miniature("convnext", step, dims=[4] * 4), folder / f"steps/step{step}00")
+    selection = histopick.evaluate(
+        folder / "steps",
+        "steps",
+        benchmarks={"colour": folder / "tiles"},
+        held_out={"other": _write_tiles(folder / "other", range(10, 20))},
+        budget="auto",
+        average=2,
+        client=client,
+    )
+    return {"steps": selection.model_dump(mode="json")}
+
+
 if __name__ == "__main__":
     if (archive := FOLDER / f"home-{version('histopick')}.tar.xz").exists():
         sys.exit(f"{archive} stays as it is. Raise the version first.")
-    with scratch_home() as folder, tarfile.open(archive, "w:xz") as packed:
+    with scratch_home() as folder:
         (folder / "expected.json").write_text(json.dumps(write_home(folder)))
         inputs = ("tiles", "sites.csv", "copied", "results")
-        for name in ("expected.json", "home/histopick.db", "home/blobs", *inputs):
-            packed.add(folder / name, name)
+        with tarfile.open(archive, "w:xz") as packed:
+            for name in ("expected.json", "home/histopick.db", "home/blobs", *inputs):
+                packed.add(folder / name, name)

@@ -40,6 +40,7 @@ def scores(table):
 
 RELEASES = sorted(path.name[5:-7] for path in FOLDER.glob("home-*.tar.xz"))
 since_0_2 = pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)
+since_0_3 = pytest.mark.parametrize("expected", RELEASES[2:], indirect=True)
 
 
 def test_this_release_has_a_stored_home():
@@ -56,7 +57,7 @@ def expected(request, home):
 def test_a_released_home_opens_whole_and_its_training_resumes(expected):
     with histopick.Client() as client, narrow_model:
         api, run = client.api, client.run("unfinished", create=False)
-        assert scores(run.metrics()) == expected["metrics"]
+        assert scores(run.metrics()) == scores(expected["metrics"])
         stored = api.http.send("GET", f"/selections/{expected['selection']['id']}").json()
         assert all(
             stored[key] == expected["selection"][key]
@@ -78,7 +79,7 @@ def test_a_released_home_opens_whole_and_its_training_resumes(expected):
 
         jobs = api.jobs(run.id)
         run.set_suite()  # planned by today's code
-        assert (scores(run.metrics()), api.jobs(run.id)) == (expected["metrics"], jobs)
+        assert (scores(run.metrics()), api.jobs(run.id)) == (scores(expected["metrics"]), jobs)
 
         train_here(api, run.name)
         run.wait()
@@ -101,13 +102,27 @@ def test_other_models_sites_and_continued_runs_open(expected):
             jobs = client.api.jobs(run.id)
             run.set_suite()
             new = client.api.jobs(run.id)[len(jobs) :]
-            assert scores(run.metrics()) == table
+            assert scores(run.metrics()) == scores(table)
             assert {job.epoch for job in new} <= {None}, "only the floor is new"
         features = histopick.encoders.load("copied@1")(IMAGE).detach()
         np.testing.assert_allclose(features, expected["features"], atol=1e-4)
         train_here(client.api, "begun")
         losses = client.run("begun").metrics()["loss"]
         assert losses[1:] == pytest.approx(expected["continued_loss"][1:], rel=1e-3)
+
+
+@since_0_3
+def test_a_run_on_a_budget_keeps_its_steps_floor_and_average(expected):
+    stored = expected["steps"]
+    with histopick.Client() as client:
+        jobs, run = client.api.jobs(), client.run("steps", create=False)
+        run.set_suite()
+        assert client.api.jobs() == jobs
+        now = run.select().model_dump(mode="json")
+    assert (now["axis"], now["table"]) == ("step", stored["table"])
+    quality, was = (s["explanation"]["benchmarks"]["colour_f1"] for s in (now, stored))
+    assert quality["random_weights"] == was["random_weights"] > 0
+    assert [a["source"] for a in now["averages"]] == [a["source"] for a in stored["averages"]] != []
 
 
 @since_0_2
@@ -119,8 +134,8 @@ def test_a_released_shards_results_are_gathered(expected, home, monkeypatch):
         selection = histopick.evaluate(
             folder / "copied", "r", None, benchmarks, results=folder / "results", client=client
         )
-        assert scores(selection.table) == expected["others"]["copied"]
-        assert [job.epoch for job in client.api.jobs()] == [None], "only the floor is new"
+        assert scores(selection.table) == scores(expected["others"]["copied"])
+        assert {job.epoch for job in client.api.jobs()} <= {None}, "only the floor is new"
 
 
 @pytest.mark.parametrize("has_its_files", [True, False])
@@ -160,7 +175,7 @@ def test_a_released_home_moves_onto_postgresql(expected, home, servers):
     variables = {k.removeprefix("HISTOPICK_").lower(): v for k, v in servers.new_platform().items()}
     restored = restore(store := Store(StoreSettings(**variables)), home, Reporter(), "lab")
     store.engine.dispose()
-    assert (restored.runs, restored.lost) == (6 if "others" in expected else 2, [])
+    assert (restored.runs, restored.lost) == (count(home, "runs"), [])
 
 
 def test_a_gpu_run_of_0_1_0_keeps_its_float32_decoder(home):
