@@ -12,7 +12,7 @@ import histopick
 from histopick.checkpoints.discovery import default_run_name
 from histopick.schemas.selections import Selection
 from histopick.selection.noise import KnownNoise
-from histopick.tables.companions import noise_columns
+from histopick.tables.companions import CORRELATION, PAIRED, STDERR, noise_columns
 from histopick.tables.table import Column, ScoreTable
 from histopick_store.models import Run
 from histopick_store.results import run_table
@@ -120,21 +120,29 @@ def choices(selection: Selection, columns: dict[str, Column]) -> pandas.DataFram
     for average in selection.averages:
         own = scores_of(f"reference-{default_run_name(average.source)}")
         rows[average.source] = {
-            name: gain(joined(columns[name], column_of(own, name)), last + 1, last)
+            name: gain(after_the_last(columns[name], column_of(own, name)), 1, 0)
             for name in HELD_OUT + VOTING
         }
     return pandas.DataFrame(rows)
 
 
-def joined(first: Column, second: Column) -> Column:
-    """The second's rows after the first's. Under one protocol, their resamples are paired."""
-    assert first.protocol == second.protocol
-    parts = {
-        part: np.concatenate([getattr(first, part), getattr(second, part)], axis=-1)
-        for part in ("values", "resampled", "repeated")
-        if getattr(first, part) is not None
-    }
-    return replace(first, **parts)
+def after_the_last(run: Column, model: Column) -> Column:
+    """Put a model's score after the run's last. Under one protocol, their resamples are paired."""
+    assert run.protocol == model.protocol
+    values, resampled, repeated = (
+        None if own is None else np.concatenate([own[..., -1:], other], axis=-1)
+        for own, other in zip(
+            *((c.values, c.resampled, c.repeated) for c in (run, model)), strict=True
+        )
+    )
+    noise = noise_columns("", values, resampled, repeated)
+    return replace(
+        run,
+        values=values,
+        stderr=noise[STDERR],
+        paired=noise[PAIRED],
+        correlation=noise[CORRELATION],
+    )
 
 
 def show(title: str, table: pandas.DataFrame) -> None:
