@@ -163,7 +163,7 @@ bench-%: $(INSTALLED)
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m perf.gpu_check gpu-check.json
 
-# Over two hours on a CPU, and it resumes if it is stopped. It needs HISTOPICK_TEST_DATA.
+# About two hours on a CPU, and it resumes if it is stopped. It needs HISTOPICK_TEST_DATA.
 study: $(INSTALLED)
 	$(BIN)/python -m validation.study
 

@@ -23,7 +23,7 @@ from validation.study.training import EVERY_SCORE, RUN
 Z_95 = 1.96
 VOTING = ["linear_f1", "monuseg_aji"]
 HELD_OUT = ["test_linear_f1", "test_few_shot_f1", "test_robustness_ri"]
-DRAWN = "monuseg_aji|held_out_test_few_shot_f1|held_out_test_robustness_ri"
+DRAWN = "|".join([*VOTING, "held_out_test_few_shot_f1"])
 LABEL_FREE = ["rankme", "lidar", "alpha_req", "stain_stability", "patch_locality"]
 
 
@@ -38,9 +38,8 @@ def answer(encoders: list[str], output: Path) -> None:
     by_encoder.round(3).to_csv(output / "encoders.csv")
     with histopick.Client() as client:
         selection = client.run(RUN, create=False).select()
-    # The table has no resamples, so the choice that is drawn is the run's own.
     drawn = histopick.select(checkpoints.filter(regex=f"^(epoch|{DRAWN})"))
-    drawn.recommended = selection.recommended
+    assert drawn.recommended.epoch == selection.recommended.epoch
     drawn.plot().save(output / "curves.png")
 
     show("1. The peaks", peaks(run.epochs, columns))
