@@ -84,6 +84,13 @@ def test_continuous_statistics_equal_literal_versions(seed, first, second):
     assert math.isnan(statistics.continuous_statistics(a[:6], b[:6])["ssim"])
 
 
+def test_a_perfect_ranking_is_never_above_1():
+    for count in range(2, 60):
+        scores = np.linspace(0, 1, count + 7).round(1 + count % 2)
+        ranking = statistics.ranking(scores >= 0.5, scores)
+        assert all(1 - 1e-12 < area <= 1 for area in dict(ranking).values())
+
+
 def test_summaries_and_rankings():
     assert dict(statistics.summary([0, 1, math.nan])) == {
         "mean": 0.5,

@@ -94,9 +94,10 @@ def ranking(labels: Array, scores: Array) -> Ranking:
         return Ranking(auroc=None, auprc=None, ap=None, accuracy=None)
     precision, recall, _ = metrics.precision_recall_curve(labels, scores)
     return Ranking(
-        auroc=metrics.roc_auc_score(labels, scores),
-        auprc=metrics.auc(recall, precision),
-        ap=metrics.average_precision_score(labels, scores),
+        # A perfect ranking's areas may sum to a rounding error above 1.
+        auroc=min(1, metrics.roc_auc_score(labels, scores)),
+        auprc=min(1, metrics.auc(recall, precision)),
+        ap=min(1, metrics.average_precision_score(labels, scores)),
         accuracy=((scores >= 0.5) == labels).mean(),
     )
 
