@@ -18,7 +18,7 @@ from histopick_store.blobs import hold, release, require
 from histopick_store.database import now
 from histopick_store.models import Alias, Checkpoint, Metric, Run, Score, Training
 from histopick_store.reconcile import reconcile
-from histopick_store.results import colliding
+from histopick_store.results import colliding, with_weights
 
 PATIENCE_FOR_MORE = timedelta(minutes=10)
 READ_ANEW = (
@@ -44,6 +44,8 @@ def record_epoch(db: Session, run: Run, epoch: int, update: CheckpointUpdate) ->
                 "Give the step here too, or start a run with an epoch in every call."
             )
     reading = update.reading
+    if reading and not (checkpoint and checkpoint.weights):
+        _require_the_runs_model(db, run, epoch, reading)
     if checkpoint is None:
         db.add(checkpoint := Checkpoint(run_id=run.id, epoch=epoch))
     elif reading and _is_read_anew(checkpoint, update, reading):
@@ -102,6 +104,19 @@ def renumber_by_step(db: Session, run: Run) -> None:
         alias.epoch = steps.get(alias.epoch or 0)
     run.stated_axis = "step"
     reconcile(db, run)
+
+
+def _require_the_runs_model(db: Session, run: Run, epoch: int, reading: Reading) -> None:
+    """Refuse another model, since a run's checkpoints share their heads and other settings."""
+    last = db.scalar(with_weights(run).order_by(Checkpoint.epoch.desc()).limit(1))
+    if not (last and (known := last.how_read).shape and reading.shape):
+        return
+    # With another --model or --key, the same model may be described in other words.
+    if known.shape != reading.shape and known.reading_options() == reading.reading_options():
+        raise ConflictError(
+            f"{run.at(epoch).title()} is {reading.shape}, but {run.at(last.epoch)} of run "
+            f"{run.name} is {known.shape}. Give this model a run of its own."
+        )
 
 
 def _is_left_in_place(db: Session, run: Run, update: CheckpointUpdate) -> bool:

@@ -18,7 +18,7 @@ from histopick_store import access, gc
 from histopick_store.settings import StoreSettings
 from histopick_store.store import Store
 from tests.notices import notices
-from tools.fixtures.miniatures import write_dino_run, write_tile
+from tools.fixtures.miniatures import timm_vit, write_dino_run, write_tile
 
 
 def test_the_floor_is_scored_once_for_an_architecture_and_is_no_row(cli, client, tiles, tmp_path):
@@ -58,6 +58,20 @@ def test_the_floor_is_scored_once_for_an_architecture_and_is_no_row(cli, client,
     assert (floor_jobs("ccc"), "no_floor" in notices(run.select())) == (["failed"], True)
     cli("evaluate", tmp_path / "moved", "--run", "ccc")
     assert floor_jobs("ccc") == ["done"]
+
+
+def test_a_logged_module_has_the_floor_of_the_model_that_it_is(client, tiles):
+    def floor_jobs(name, model):
+        (run := client.run(name)).set_suite(benchmarks={"crc": tiles})
+        run.log_checkpoint(model, epoch=1)
+        run.wait()
+        return [job.state for job in client.api.jobs(run.id) if job.epoch is None]
+
+    shape = {"embed_dim": 32, "depth": 1}
+    assert floor_jobs("one head", timm_vit(num_heads=1, **shape)) == ["done"]
+    assert floor_jobs("one head again", timm_vit(seed=1, num_heads=1, **shape)) == []
+    assert floor_jobs("two heads", timm_vit(num_heads=2, **shape)) == ["done"]
+    assert floor_jobs("our own", histopick.encoders.create("vit_tiny")) == ["done"]
 
 
 def trained():

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -76,6 +77,25 @@ def test_a_module_that_would_be_stored_as_another_function_is_refused(client, ch
     with pytest.raises(InputError, match="would give other features"):
         client.run("unlike").log_checkpoint(model, epoch=1)
     assert (model.training, torch.get_rng_state().equal(state)) == (True, True)
+
+
+@pytest.mark.parametrize("form", ["module", "state dict", "file", "evaluate"])
+def test_a_run_refuses_another_model_and_keeps_its_scores(client, tiles, tmp_path, form):
+    (run := client.run(f"one model, and {form}")).set_suite(tiles, rank_metrics=["rankme"])
+    run.log_checkpoint(small.timm_vit().state_dict(), epoch=1)
+    run.wait()
+    before, wider = run.metrics(), small.timm_vit(embed_dim=128, num_heads=2)
+    torch.save(wider.state_dict(), file := tmp_path / "2.pth")
+    sources = {"module": wider, "state dict": wider.state_dict(), "file": file}
+    add = (
+        partial(run.log_checkpoint, sources[form], epoch=2)
+        if form in sources
+        else partial(histopick.evaluate, file, run.name, client=client)
+    )
+    with pytest.raises(InputError, match=r"is a ViT 128 wide .* epoch 1 .* is a ViT 64 wide"):
+        add()
+    run.wait()
+    assert run.metrics() == before
 
 
 def test_a_run_of_steps_refuses_an_epoch_alone(client):

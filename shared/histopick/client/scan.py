@@ -43,7 +43,6 @@ class SavedEpoch:
     epoch: int
     file: CheckpointFile
     size: int
-    model: str
     update: CheckpointUpdate
 
 
@@ -123,11 +122,11 @@ class CheckpointScan:
                 progress.advance(1)
 
     @cached_property
-    def _first(self) -> tuple[CheckpointFile, str] | None:
+    def _first(self) -> tuple[CheckpointFile, str | None] | None:
         """Find the first file that can be read, and its model, which the others must be too."""
         for file in self.files if len(self.files) > 1 else ():
             with suppress(InputError):  # reading its weights will tell of it
-                return file, self._hashed(file).model
+                return file, self._hashed(file).reading.shape
         return None
 
     def _in_order(self) -> list[CheckpointFile]:
@@ -155,10 +154,10 @@ class CheckpointScan:
             trained = self._hashed(first)
         except InputError:  # reading its weights will tell of it
             return
-        if trained.model != start.model:
+        if trained.reading.shape != start.reading.shape:
             raise InputError(
-                f"--init is {start.model}, but {first.label} is {trained.model}. Give the weights "
-                "that this training began from."
+                f"--init is {start.reading.shape}, but {first.label} is {trained.reading.shape}. "
+                "Give the weights that this training began from."
             )
         if getattr(others[first], self.axis) == 0 and trained.digest != start.digest:
             raise InputError(
@@ -283,10 +282,10 @@ class CheckpointScan:
                 "copied."
             )
         weights = prepare(upload=upload and not (self.in_place and location))
-        if (first := self._first) and first[1] != weights.model:
+        if (first := self._first) and first[1] != weights.reading.shape:
             raise InputError(
-                f"{file.path} is {weights.model}, but {first[0].path} is {first[1]}; only the "
-                "second is used. Make them separate runs."
+                f"{file.path} is {weights.reading.shape}, but {first[0].path} is {first[1]}; only "
+                "the second is used. Make them separate runs."
             )
         branch, own = self.suite.branch, weights.reading.branches
         is_mixed = any(branch in held for held in self._held_branches)
@@ -322,7 +321,7 @@ class CheckpointScan:
             "in_place": self.in_place and location is not None,
         }
         checked = CheckpointUpdate.checked(update, file.path)
-        return SavedEpoch(number, file, weights.size, weights.model, checked)
+        return SavedEpoch(number, file, weights.size, checked)
 
     def _number(self, file: CheckpointFile, stored: Numbers, repeats: bool) -> int | None:
         if file == self.start:

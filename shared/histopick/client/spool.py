@@ -97,7 +97,9 @@ def send_epoch(
         steps = (update.step, weights.step, logged.step_in_name)
         update.step = next((step for step in steps if step is not None), None)
         update.loss = weights.loss if update.loss is None else update.loss
-        update.reading = update.reading or weights.reading
+        # A module's own reading knows what was guessed, and its copy's knows what is stored.
+        stored = weights.reading.model_dump(include={"architecture", "shape"})
+        update.reading = (update.reading or weights.reading).model_copy(update=stored)
         if logged.live:
             update.reading = update.reading.with_evidence_of(logged.live)
         for warning in update.reading.warnings(run.suite.settings().encoder if run.suite else None):

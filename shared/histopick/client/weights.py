@@ -49,7 +49,6 @@ class Numbers(BaseModel):
 class Weights(Numbers):
     digest: str
     size: int
-    model: str  # what every checkpoint of one training has in common
     reading: Reading
     shown: Settings  # the [encoder] settings that it states, or that were found
 
@@ -114,8 +113,7 @@ def prepare_weights(
         if upload
         else digest_of_chunks(chunks),
         size=checkpoint.size,
-        model=architecture.describe(),
-        reading=checkpoint.reading,
+        reading=checkpoint.reading.model_copy(update={"shape": architecture.describe()}),
         shown=architecture.model_dump(
             mode="json", include=_INHERITED - {*checkpoint.reading.assumed}, exclude_none=True
         ),
@@ -153,7 +151,7 @@ def _examined(file: CheckpointFile, options: ReadOptions, is_private_copy: bool)
 
 def _key(file: CheckpointFile, options: ReadOptions) -> list[object]:
     key: list[object] = [
-        "weights 3",
+        "weights 4",
         READER_VERSION,
         options.model_dump(exclude={"base"}),
         _state_of(file),

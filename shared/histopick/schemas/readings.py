@@ -62,6 +62,9 @@ NO_OPTIONS = ReadOptions()
 class Reading(ModelChoice):
     source: Digest | None = Field(None, description="Of the file's size, times and inode.")
     architecture: Digest | None = None
+    shape: Annotated[str, Field(max_length=4096)] | None = Field(
+        None, description="In words, what every checkpoint of one training has in common."
+    )
     base: str | None = Field(
         None, max_length=4096, description="Of an adapter: the file it adapts."
     )
