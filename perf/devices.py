@@ -10,7 +10,7 @@ from tools.fixtures.miniatures import SMALL_SAMPLES, write_class_folders, write_
 from tools.folders import scratch_home
 from tools.targets import report
 
-CHECKPOINTS, TILES, SHARDS = 4, 400, 4
+CHECKPOINTS, TILES, SHARDS = 3, 400, 4  # with the floor, each worker has two models
 
 with scratch_home() as folder:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize
 import histopick
 from perf.sweep import TILES, new_checkpoint
 from perf.timing import ratios, seconds
-from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.fixtures.miniatures import write_class_folders
 from tools.folders import scratch_home
 from tools.targets import report
 
@@ -28,8 +28,9 @@ def added_time() -> None:
         pandas.DataFrame(columns).to_csv(table := folder / "tiles.csv", index=False)
         probes = {f"{name}:{name}": table for name in ("robustness", "few_shot", "regression")}
         plain, probed = client.run("plain"), client.run("probed")
-        plain.set_suite(table, {"tiles": table}, rank_metrics=["rankme", "alpha_req"])
-        probed.set_suite(benchmarks=probes)
+        ranks, config = ["rankme", "alpha_req"], {"floor": False}
+        plain.set_suite(table, {"tiles": table}, rank_metrics=ranks, config=config)
+        probed.set_suite(benchmarks=probes, config=config)
 
         def share(file: Path) -> float:
             """The second run finds the first's embeddings."""
@@ -41,7 +42,7 @@ def added_time() -> None:
             print(f"    ({second:.3g} s and {first:.3g} s)")
             return 100 * second / first
 
-        share(new_checkpoint(folder, timm_vit()))
+        share(new_checkpoint(folder))  # which warms the worker
         shares = [share(new_checkpoint(folder)) for _ in range(ROUNDS)]
     report("Robustness, few-shot and regression add to a ViT-S checkpoint", shares, "%", at_most=10)
 

@@ -159,7 +159,7 @@ def measure_upload(platform: Platform, api: int, token: str, folder: Path) -> No
     del large
     with histopick.Client(platform.url, token) as client:
         run = client.run("large")
-        run.log_checkpoint(folder / "0.pth")  # loads what is loaded only once
+        client.run("small").log_checkpoint(folder / "0.pth")  # loads what is loaded only once
         client.flush()
         pids, done = {"client": os.getpid(), "API": api}, threading.Event()
         before = {name: anonymous_bytes(pid) for name, pid in pids.items()}

@@ -9,7 +9,7 @@ import torch
 
 import histopick
 from perf.timing import ratios, seconds
-from tools.fixtures.miniatures import timm_vit, write_class_folders
+from tools.fixtures.miniatures import write_class_folders
 from tools.folders import scratch_home
 from tools.targets import report
 
@@ -17,8 +17,8 @@ MODEL, TILES, ROUNDS = "vit_small_patch16_224", 1000, 3
 _epochs = itertools.count()
 
 
-def new_checkpoint(folder: Path, model: torch.nn.Module | None = None) -> Path:
-    model = model or timm.create_model(MODEL, num_classes=0)
+def new_checkpoint(folder: Path) -> Path:
+    model = timm.create_model(MODEL, num_classes=0)
     torch.save(model.state_dict(), file := folder / f"{next(_epochs)}.pth")
     return file
 
@@ -29,9 +29,7 @@ def adding_checkpoints(
     """Each call evaluates new weights, on a warm worker."""
     run, config = client.run(precision), {"precision": precision, "floor": False}
     run.set_suite(tiles, {"tiles": tiles}, rank_metrics=["rankme", "alpha_req"], config=config)
-    files = iter(
-        [new_checkpoint(folder, timm_vit()), *(new_checkpoint(folder) for _ in range(2 * ROUNDS))]
-    )
+    files = iter([new_checkpoint(folder) for _ in range(1 + 2 * ROUNDS)])
 
     def add() -> None:
         run.log_checkpoint(next(files))
