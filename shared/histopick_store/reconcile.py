@@ -43,6 +43,8 @@ def reconcile(
         move_aliases(db, run, selection)
         run.advice = selection.advice.model_dump()
         run.floor = _floor(db, run) if selection.recommended else None
+    elif not run.expects_more and run.voters:
+        run.floor = _floor(db, run)  # already, so that a device that falls idle can score it
     _queue_checks(db, run, is_settled)
 
 
@@ -93,8 +95,8 @@ def _queue_checks(db: Session, run: Run, is_settled: bool) -> None:
     floor = {Checkpoint(weights=run.floor): run.voters} if run.floor and final is not None else {}
     every = floor | {checkpoint: wanted[checkpoint.epoch] for checkpoint in db.scalars(judged)}
     # During training, every saved epoch would be the final one for a while.
-    due = every if run.is_trained else floor
-    Queue(db, run, affects_pick=False).sync(every, due if is_settled else ())
+    due = every if is_settled and run.is_trained else floor
+    Queue(db, run, affects_pick=False).sync(every, () if run.expects_more else due)
 
 
 @dataclass(frozen=True)

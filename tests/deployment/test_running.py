@@ -274,9 +274,9 @@ def test_the_scalers_rule_goes_from_zero_and_back_with_no_job_begun_twice(
         for file in burst:
             run.log_checkpoint(file)
         run.metrics()  # sends them
-        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [0, 4, 0]
+        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [0, 4 + 1, 0]  # a floor
         run.set_suite(tiles, {"crc": tiles}, config=ON_THE_CPU)
-        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [4, 0, 0]
+        assert [wanted(host, pool) for pool in ("cpu", "gpu", "train")] == [4 + 1, 0, 0]
 
         until(lambda: scale() or not wanted(host, "cpu"), 240)
         run.log_checkpoint(late)  # as the workers are about to leave

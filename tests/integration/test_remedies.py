@@ -31,10 +31,10 @@ from tools.fixtures.miniatures import (
 
 @pytest.fixture
 def scored(cli, client, tiles, tmp_path, request):
-    def scored(*flags, status=0, epochs=(1,), **config):
+    def scored(*flags, status=0, epochs=(1,), floor=False, **config):
         folder = tmp_path / "run"
         folder.exists() or write_dino_run(folder, epochs)
-        settings = write_toml(tmp_path / "c.toml", repeats=1, floor=False, **config)
+        settings = write_toml(tmp_path / "c.toml", repeats=1, floor=floor, **config)
         command = ["evaluate", folder, "--run", request.node.name, f"--benchmark=crc={tiles}"]
         cli(*command, "--config", settings, *flags, status=status)
         return client.run(request.node.name), sorted(folder.iterdir())
@@ -89,15 +89,17 @@ def test_a_lost_shard_is_named_and_adding_its_dataset_again_mends_it(cli, visit,
 
 @pytest.mark.skipif(bool(default_device()[0].gpu), reason="this machine has a GPU")
 def test_a_home_with_no_gpu_gives_advice_that_works_and_a_run_is_cancelled_whole(
-    scored, cli, visit
+    scored, cli, client, visit
 ):
-    (run, _), browser = scored(pool="gpu", epochs=(1, 2), status=1), visit()
+    (run, _), browser = scored(pool="gpu", epochs=(1, 2), floor=True, status=1), visit()
     for path in (f"/runs/{run.id}", f"/jobs?run={run.id}"):
         page = browser.get(path).text
         assert ("with pool = &#34;cpu&#34;" in page, "histopick worker" in page) == (True, False)
-    assert "Cancelled 2 jobs" in cli("job", "cancel", "--run", run.name).out
-    assert browser.post(f"/runs/{run.id}/jobs/retry").text.count('badge queued"') == 2
-    assert browser.post(f"/runs/{run.id}/jobs/cancel").text.count('badge cancelled"') == 2
+    jobs = sorted(client.api.jobs(run.id), key=lambda job: job.id)
+    assert [job.epoch is None for job in jobs] == [False, False, True], "the floor is queued too"
+    assert "Cancelled 3 jobs" in cli("job", "cancel", "--run", run.name).out
+    assert browser.post(f"/runs/{run.id}/jobs/retry").text.count('badge queued"') == 3
+    assert browser.post(f"/runs/{run.id}/jobs/cancel").text.count('badge cancelled"') == 3
     assert visit("reader").post(f"/runs/{run.id}/jobs/retry").status_code == 403
     scored(pool="cpu")
     assert None not in run.metrics()["crc_f1"]
