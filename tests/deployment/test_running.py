@@ -250,9 +250,8 @@ def test_the_scaler_may_only_count(host, query):
 
 
 @only_small
-def test_the_scalers_rule_goes_from_zero_and_back_with_no_job_begun_twice(
-    host, tiles, tmp_path, home
-):
+def test_the_scalers_rule_goes_from_zero_and_back_with_no_job_begun_twice(host, tmp_path, home):
+    tiles = write_class_folders(tmp_path / "tiles", seed=1)  # on which no floor is stored yet
     most, workers, counts = 2, [], []
     command = [word.replace("300", "1") for word in host.containers["worker-cpu"].command]
 
